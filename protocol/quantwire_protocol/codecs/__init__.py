@@ -1,0 +1,57 @@
+"""Bytes to calls, and outputs to bytes.
+
+A codec's `decode` is a generator. Before each allocation that grows with the request it yields the size, so
+that the server can wait for room or refuse; it returns an `Exchange`.
+"""
+
+from collections.abc import Callable, Generator, Mapping
+from functools import lru_cache, wraps
+from typing import NamedTuple, TypeVar
+
+from quantwire_protocol.call import Call
+from quantwire_protocol.tensor import Bytes, Spec, Tensors
+
+T = TypeVar("T")
+Part = bytes | memoryview
+Headers = list[tuple[bytes, bytes]]
+
+JSON = "application/json"
+BINARY = "application/x-quantwire"
+ARROW_STREAM = "application/vnd.apache.arrow.stream"
+ARROW_FILE = "application/vnd.apache.arrow.file"
+
+SHORT_HEADER_BYTES = 32 << 10
+
+
+class Request(NamedTuple):
+    op: str
+    body: Bytes
+    headers: Mapping[bytes, bytes]
+    query: bytes = b""
+
+
+class Reply(NamedTuple):
+    headers: Headers
+    parts: list[Part]
+
+
+class Exchange(NamedTuple):
+    calls: list[Call]
+    encode: Callable[[list[Tensors]], Reply]
+    encoding_bytes: Callable[[Spec], int] | None = None
+    """The memory that encoding one output takes, if it is not sent from where it lies."""
+    is_batch: bool = False
+
+
+Decoding = Generator[int, None, Exchange]
+
+
+def remember_short(parse: Callable[[str, bytes], T]) -> Callable[[str, bytes], T]:
+    """Callers repeat their headers, so each short one is parsed once. The result must not be changed."""
+    remembered = lru_cache(maxsize=128)(parse)
+
+    @wraps(parse)
+    def lookup(op: str, header: bytes) -> T:
+        return (remembered if len(header) <= SHORT_HEADER_BYTES else parse)(op, header)
+
+    return lookup

@@ -1,0 +1,1 @@
+"""The Arrow encoding: a table in, a table out."""

@@ -1,0 +1,130 @@
+"""Numbers as text: JSON documents, loose literals, and tensors written as nested lists."""
+
+import json
+from contextlib import suppress
+from itertools import chain
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from quantwire_protocol.dtypes import INTEGERS, LIMITS, NUMPY
+from quantwire_protocol.errors import MalformedError, TooLargeError, show
+from quantwire_protocol.tensor import MAX_RANK, Spec, Tensor
+
+MAX_JSON_BYTES = 4 << 20
+PARSED_BYTES_PER_JSON_BYTE = 32  # Python objects outweigh their text by up to this much.
+BYTES_PER_VALUE = 96  # A number in a reply: its object, its slot in a list, and its text.
+_NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
+_WORDS = {"True": True, "False": False, "None": None}
+
+
+def require_short_json(size: int) -> None:
+    if size > MAX_JSON_BYTES:
+        raise TooLargeError(
+            f"found over {MAX_JSON_BYTES} bytes of JSON outside base64 strings, which is the limit; "
+            "send large tensors as base64 or in a binary encoding"
+        )
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise MalformedError(f"the key {show(key)} appears twice; expected it once")
+            seen.add(key)
+    return members
+
+
+def load_object(text: bytes) -> dict[str, Any]:
+    require_short_json(len(text))
+    try:
+        document = json.loads(text, object_pairs_hook=_unique)
+    except (ValueError, RecursionError) as error:
+        raise MalformedError(f"invalid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise MalformedError(f"the JSON holds {show(document)}; expected an object")
+    return document
+
+
+dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def literal(text: str) -> Any:
+    """A value typed into a query string, a flag or a parameter: JSON or a number, else the text itself."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError):
+        return float(text)
+    return _WORDS.get(text, text)
+
+
+def _flatten(values: object) -> tuple[list[int], list[Any]]:
+    shape: list[int] = []
+    level: list[Any] = [values]
+    while level and isinstance(level[0], list) and len(shape) <= MAX_RANK:
+        shape.append(len(level[0]))
+        for row in level:
+            if not isinstance(row, list) or len(row) != shape[-1]:
+                raise MalformedError(f"values are ragged: found {show(row)}; expected a list of {shape[-1]}")
+        level = list(chain.from_iterable(level))
+    return shape, level
+
+
+def from_values(values: object, dtype: object = "float32", shape: object = None) -> Tensor:
+    """A tensor from nested lists, or from a flat list and a shape. No value is wrapped or clipped."""
+    nesting, flat = _flatten(values)
+    spec = Spec.parse(dtype, nesting if shape is None else shape)
+    if len(flat) != prod(spec.shape) or (flat and len(nesting) > 1 and tuple(nesting) != spec.shape):
+        raise MalformedError(f"values have shape {nesting}; expected {list(spec.shape)}")
+    if not set(map(type, flat)) <= {int, float}:
+        flat = [_NON_FINITE.get(value, value) if isinstance(value, str) else value for value in flat]
+        for value in flat:
+            if type(value) not in (int, float):
+                raise MalformedError(f"values hold {show(value)}; expected a number")
+    convert = _integers if spec.dtype in INTEGERS else _floats
+    return Tensor.from_numpy(convert(flat, spec.dtype).reshape(spec.shape))
+
+
+def _integers(flat: list[Any], dtype: str) -> Any:
+    low, high = LIMITS[dtype]
+    for value in flat:
+        if not low <= value <= high or value % 1:
+            raise MalformedError(f"values hold {show(value)}; {dtype} takes integers from {low} to {high}")
+    return np.array(flat, np.int64).astype(NUMPY[dtype])
+
+
+def _floats(flat: list[Any], dtype: str) -> Any:
+    try:
+        exact = np.array(flat, np.float64)
+    except OverflowError:
+        raise MalformedError(f"values hold an integer that {dtype} cannot represent") from None
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(NUMPY[dtype])
+        back = rounded.astype(np.float64)
+    lost = (np.isfinite(exact) != np.isfinite(back)) | (np.isnan(exact) != np.isnan(back))
+    if dtype == "float4_e2m1fn":  # Its cast saturates.
+        lost |= np.abs(exact) >= 7
+    if lost.any():
+        raise MalformedError(f"values hold {exact[lost][0]}, which {dtype} cannot represent")
+    return rounded
+
+
+def to_values(tensor: Tensor, *, flat: bool = False) -> Any:
+    """Nested lists of exact values, with the non-finite ones as strings."""
+    array = tensor.to_numpy()
+    # A huge shape can hold no elements; its empty lists are not worth spelling out.
+    if flat or (array.size == 0 and prod(size or 1 for size in array.shape) > 4096):
+        array = array.ravel()
+    if tensor.dtype in INTEGERS:
+        return array.astype(np.int64).tolist()
+    with np.errstate(invalid="ignore"):
+        exact = array.astype(np.float64)
+    if np.isfinite(exact).all():
+        return exact.tolist()
+    spelled = exact.astype(object)
+    for word, value in _NON_FINITE.items():
+        spelled[np.isnan(exact) if word == "NaN" else exact == value] = word
+    return spelled.tolist()

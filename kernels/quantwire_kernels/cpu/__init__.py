@@ -1,0 +1,1 @@
+"""The tuned CPU back end: a precompiled vector machine that takes a pass as data."""

@@ -1,0 +1,255 @@
+"""Runs an encoded pass tile by tile: lays out operands, drives the vector machine, and calls the reductions."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import carray, njit, types
+
+from quantwire_kernels.cpu import encoding, machine, reductions
+from quantwire_kernels.cpu.encoding import HEAD, STEP
+from quantwire_kernels.cpu.machine import LANES, SLOT
+from quantwire_kernels.cpu.reductions import SHORT
+from quantwire_kernels.cpu.simd import address_of, compiled, copy_bytes, inlined, pointer, splat, store, take_number
+
+_HEAD_BYTES, _STEP_BYTES, _SLOT_BYTES = HEAD.itemsize, STEP.itemsize, SLOT.itemsize
+_NUMBER_OFFSET = STEP.fields["number"][1]  # type: ignore[index]
+_STAGE_BYTES = 8 * LANES
+
+
+class _Tile(NamedTuple):
+    row: int
+    rows: int
+    column: int
+    width: int
+    room: int
+    """Elements from the tile's start to the end of this thread's share: how far whole vectors may reach."""
+
+
+class _Workspace(NamedTuple):
+    staging: int
+    """Three vectors: for casts, and for the last load and the last store of a share."""
+    held: int
+    operands: int
+
+
+@inlined
+def _row_index(step: Any, row: int) -> int:
+    index = 0
+    for term in range(step.term_count):
+        inner, size, block = step.terms[term, 0], step.terms[term, 1], step.terms[term, 2]
+        position = np.uint64(row) // np.uint64(inner) if inner > 1 else np.uint64(row)
+        if size:
+            position %= np.uint64(size)
+        if block > 1:
+            position //= np.uint64(block)
+        index += np.int64(position) * step.terms[term, 3]
+    return index
+
+
+@inlined
+def _fill(target: int, count: int, value: Any) -> None:
+    """Runs over by up to a vector, into what is filled next or into padding."""
+    store(target, splat(value, SHORT))
+    for done in range(SHORT, count, SHORT):
+        store(target + 4 * done, splat(value, SHORT))
+
+
+@compiled
+def _spread(step: Any, values: int, target: int, tile: Any, block: int) -> None:
+    """Writes out the operand's value for each element of the tile."""
+    first = tile.column // block if tile.column else 0
+    for row in range(tile.rows):
+        source = values + 4 * _row_index(step, tile.row + row)
+        at = target + 4 * row * tile.width
+        if step.place == encoding.PER_ROW:
+            _fill(at, tile.width, pointer(source, np.float32)[0])
+        elif step.place == encoding.PER_ELEMENT or block == 1:
+            copy_bytes(at, source + 4 * tile.column, 4 * tile.width)
+        else:
+            index, done, length = first, 0, (first + 1) * block - tile.column
+            while done < tile.width:
+                _fill(at + 4 * done, min(length, tile.width - done), pointer(source, np.float32)[index])
+                index, done, length = index + 1, done + length, block
+
+
+@inlined
+def _bind_operand(step: Any, slot: Any, values: int, target: int, tile: Any, block: int, laid_out: Any) -> None:
+    if tile.rows == 1 or (step.place == encoding.PER_ROW and not step.term_count):
+        here = values + 4 * _row_index(step, tile.row)
+        index = tile.column // block if step.place == encoding.PER_BLOCK else 0
+        if step.place == encoding.PER_ROW or (
+            step.place == encoding.PER_BLOCK and tile.column + tile.width <= (index + 1) * block
+        ):
+            slot.opcode, slot.address, slot.step = step.opcode + machine.ADD_NUMBER, here + 4 * index, 0
+            return
+        if step.place == encoding.PER_ELEMENT and tile.width % LANES == 0 and here % 64 == 0:
+            slot.address, slot.step = here + 4 * tile.column, 4 * LANES
+            return
+    slot.address, slot.step = target, 4 * LANES
+    # An operand that is the same for every row is laid out once.
+    key = tile.column * encoding.TILE + tile.rows
+    if step.term_count or laid_out[step.buffer] != key:
+        _spread(step, values, target, tile, block)
+        laid_out[step.buffer] = key
+
+
+@compiled
+def _run_piece(slots: Any, start: int, stop: int, elements: int, room: int, staging: int) -> None:
+    """Runs bound slots. A last part-vector that would cross `room` goes through staging."""
+    tail = elements % LANES
+    if not tail or elements - tail + LANES <= room:
+        machine.run(slots, start, stop, elements)
+        return
+    machine.run(slots, start, stop, elements - tail)
+    for index in range(start, stop):
+        slots[index].address += elements // LANES * slots[index].step
+    source, sink = slots[start], slots[stop - 1]
+    target = sink.address
+    copy_bytes(staging + _STAGE_BYTES, source.address, (tail * source.step + LANES - 1) // LANES)
+    source.address, sink.address = staging + _STAGE_BYTES, staging + 2 * _STAGE_BYTES
+    machine.run(slots, start, stop, tail)
+    copy_bytes(target, sink.address, (tail * sink.step + LANES - 1) // LANES)
+
+
+@inlined
+def _address(step: Any, spaces: Any, workspace: Any, first: int, done: int) -> int:
+    """Where a load or a store is, `done` elements into a tile that starts at element `first`."""
+    if step.place == encoding.WORKSPACE:
+        return workspace.held + 4 * done  # type: ignore[no-any-return]
+    return spaces[step.space] + step.offset + ((first + done) * step.bits >> 3)  # type: ignore[no-any-return]
+
+
+@compiled
+def _stream(
+    head: Any, steps: Any, slots: Any, start: int, stop: int, spaces: Any, workspace: Any, tile: Any, laid_out: Any
+) -> None:
+    """Runs one run of opcodes over a tile, in pieces short enough for the operand buffers."""
+    elements, first = tile.rows * tile.width, tile.row * head.width + tile.column
+    done = 0
+    while done < elements:
+        count = min(head.piece - LANES, elements - done)
+        piece = _Tile(tile.row, tile.rows, tile.column + done, count if tile.rows == 1 else tile.width, 0)
+        for index in range(start, stop):
+            step, slot = steps[index], slots[index]
+            slot.opcode, slot.step = step.opcode, 0
+            if step.place <= encoding.WORKSPACE:
+                slot.address, slot.step = (_address(step, spaces, workspace, first, done), step.bits * (LANES // 8))
+            elif step.place == encoding.STAGING:
+                slot.address = workspace.staging
+            elif step.place == encoding.NUMBER:
+                slot.address = address_of(steps) + index * _STEP_BYTES + _NUMBER_OFFSET
+            elif step.place == encoding.STATUS:
+                slot.address = spaces[step.space] + step.offset
+            else:
+                target = workspace.operands + 4 * head.piece * step.buffer
+                _bind_operand(step, slot, spaces[step.space] + step.offset, target, piece, head.block, laid_out)
+        _run_piece(slots, start, stop, count, tile.room - done, workspace.staging)
+        done += count
+
+
+@compiled
+def _reduce(head: Any, steps: Any, index: int, spaces: Any, workspace: Any, tile: Any, stats: Any) -> None:
+    step = steps[index]
+    rows = _address(steps[index - 1], spaces, workspace, tile.row * head.width + tile.column, 0)
+    first, per_row = 0, 1
+    if step.opcode < encoding.FIT:
+        kind = step.opcode - encoding.NORM
+        reductions.normalize(kind, rows, workspace.held, tile.rows, tile.width, np.float64(step.number), stats)
+    else:
+        first, per_row = tile.column // head.block, (tile.width + head.block - 1) // head.block
+        symmetric = step.opcode == encoding.FIT and step.results == 1
+        count = reductions.ranges(rows, tile.rows, tile.width, head.block, symmetric, stats.view(np.uint32))
+        if step.opcode == encoding.FIT:
+            lows = address_of(stats)
+            reductions.fit(lows, lows + 4 * head.groups, count, step.least, step.number)
+    for which in range(step.results):
+        result = steps[index + 1 + which]
+        target = pointer(spaces[result.space] + result.offset, np.float32)
+        for row in range(tile.rows):
+            at = _row_index(result, tile.row + row)
+            for group in range(per_row):
+                target[at + (first + group) * result.stride] = stats[which, row * per_row + group]
+
+
+@compiled
+def _run_tile(
+    head: Any, steps: Any, slots: Any, spaces: Any, workspace: Any, tile: Any, stats: Any, laid_out: Any
+) -> None:
+    start = 0
+    while start < head.steps:
+        if steps[start + 1].opcode >= encoding.NORM:
+            _reduce(head, steps, start + 1, spaces, workspace, tile, stats)
+            start += 2 + steps[start + 1].results
+        else:
+            stop = start + 1
+            while steps[stop].place > encoding.WORKSPACE:
+                stop += 1
+            _stream(head, steps, slots, start, stop + 1, spaces, workspace, tile, laid_out)
+            start = stop + 1
+
+
+def _entry_point(digest: str) -> Any:
+    def run_pass(encoded: Any, spaces: Any) -> str | None:
+        """Takes shares of the pass until none is left. The last of `spaces` counts the shares taken."""
+        if not len(encoded):
+            return digest
+        head = carray(pointer(address_of(encoded), HEAD), 1)[0]
+        steps = carray(pointer(address_of(encoded) + _HEAD_BYTES, STEP), head.steps)
+        floats = 3 * _STAGE_BYTES // 4 + 2 * head.groups + head.held + head.buffers * head.piece
+        memory = np.empty(64 + 4 * floats + _SLOT_BYTES * head.steps + 8 * head.buffers, np.uint8)
+        base = (address_of(memory) + 63) & -64
+        stats = carray(pointer(base + 3 * _STAGE_BYTES, np.float32), (2, head.groups))
+        held = base + 3 * _STAGE_BYTES + 8 * head.groups
+        workspace = _Workspace(base, held, held + 4 * head.held)
+        slots = carray(pointer(base + 4 * floats, SLOT), head.steps)
+        laid_out = carray(pointer(base + 4 * floats + _SLOT_BYTES * head.steps, np.int64), head.buffers)
+        laid_out[:] = -1
+        across = (head.width + head.tile_width - 1) // head.tile_width
+        counter = address_of(spaces) + 8 * (len(spaces) - 1)
+        while True:
+            start = take_number(counter) * head.tiles_per_share
+            if start >= head.tiles:
+                break
+            stop = min(start + head.tiles_per_share, head.tiles)
+            end = min(stop // across * head.tile_rows, head.rows) * head.width + stop % across * head.tile_width
+            row, column = start // across * head.tile_rows, start % across * head.tile_width
+            for _ in range(start, stop):
+                rows, width = min(head.tile_rows, head.rows - row), min(head.tile_width, head.width - column)
+                tile = _Tile(row, rows, column, width, end - row * head.width - column)
+                _run_tile(head, steps, slots, spaces, workspace, tile, stats, laid_out)
+                column += width
+                if column == head.width:
+                    row, column = row + rows, 0
+            if head.odd_nibble and stop == head.tiles:
+                sink = steps[head.steps - 1]
+                pointer(_address(sink, spaces, workspace, end, 0), np.uint8)[0] &= 15
+        memory[0] = 0  # Numba frees an array at its last use.
+        return None
+
+    return run_pass
+
+
+def _cached(function: Any, signature: Any) -> Any:
+    dispatcher = njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # No folder is writable, so every start compiles.
+        dispatcher.enable_caching()
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
+def build() -> tuple[Any, Any]:
+    """Compiles, or loads from Numba's cache, `run_pass` and a quick way to an array's address."""
+    # Numba notices a change to this file alone, but its cache key covers what a function closes over.
+    package = Path(__file__).parent
+    sources = b"".join(path.read_bytes() for path in [*sorted(package.glob("*.py")), package.parent / "plan.py"])
+    data = types.Array(types.uint8, 1, "C", readonly=True)
+    run_pass = _cached(_entry_point(hashlib.sha256(sources).hexdigest()), (data, types.int64[::1]))
+    return run_pass, _cached(_address_of, (data,))
+
+
+def _address_of(data: Any) -> Any:
+    return address_of(data)

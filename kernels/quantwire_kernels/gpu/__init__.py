@@ -1,0 +1,1 @@
+"""The Triton back end: one fused kernel, specialised for each pass."""

@@ -1,0 +1,98 @@
+"""Admission by bytes: a call holds a ticket for its memory from before it is allocated until the reply is out."""
+
+import asyncio
+from collections import deque
+
+from quantwire_protocol.errors import TooLargeError, UnavailableError
+
+MAX_WAITING = 256
+MAX_WAIT_SECONDS = 2.0
+
+
+class Ticket:
+    __slots__ = ("budget", "held", "used")
+
+    def __init__(self, budget: "Budget") -> None:
+        self.budget = budget
+        self.held = 0
+        self.used = 0
+        """What the call needs so far; it may hold more, in expectation."""
+
+    def charge(self, size: int, expected: int = 0) -> "asyncio.Future[None] | None":
+        """Takes `size` bytes, and `expected` more for later. If that means waiting, returns what to await."""
+        budget = self.budget
+        self.used += size
+        if self.used <= self.held:
+            return None
+        if self.used > budget.limit:
+            raise TooLargeError(
+                f"this call needs {self.used} bytes of memory or more, and the server's --max-inflight-bytes "
+                f"is {budget.limit}; send it in smaller pieces"
+            )
+        more = min(self.used + expected, budget.limit) - self.held
+        if budget.held + more > budget.limit or (budget.waiting and not self.held):
+            return budget.enqueue(self, more)
+        budget.held += more
+        self.held += more
+        return None
+
+    def release(self) -> None:
+        budget = self.budget
+        budget.held -= self.held
+        self.held = 0
+        if budget.waiting:
+            budget.wake()
+
+
+class Budget:
+    """For use on the event loop alone."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.held = 0
+        self.waiting: deque[tuple[Ticket, int, asyncio.Future[None]]] = deque()
+
+    def enqueue(self, ticket: Ticket, size: int) -> "asyncio.Future[None]":
+        # If all that is held belongs to calls that wait for more, none of it will ever come free.
+        deadlocked = ticket.held and ticket.held + sum(other.held for other, _, _ in self.waiting) == self.held
+        if deadlocked or len(self.waiting) >= MAX_WAITING:
+            raise self._full()
+        loop = asyncio.get_running_loop()
+        granted = loop.create_future()
+        entry = ticket, size, granted
+        # A call that is under way goes first: finishing it is what frees memory.
+        (self.waiting.appendleft if ticket.held else self.waiting.append)(entry)
+
+        def give_up() -> None:
+            if not granted.done():
+                granted.set_exception(self._full())
+
+        def leave(_: object) -> None:
+            timer.cancel()
+            if entry in self.waiting:
+                self.waiting.remove(entry)
+                self.wake()
+
+        timer = loop.call_later(MAX_WAIT_SECONDS, give_up)
+        granted.add_done_callback(leave)
+        return granted
+
+    def wake(self) -> None:
+        passed_over = False
+        for entry in list(self.waiting):
+            ticket, size, granted = entry
+            if granted.done():
+                continue
+            if self.held + size <= self.limit and (ticket.held or not passed_over):
+                self.waiting.remove(entry)
+                self.held += size
+                ticket.held += size
+                granted.set_result(None)
+            else:
+                passed_over = True
+        stuck = [entry for entry in self.waiting if entry[0].held and not entry[2].done()]
+        if stuck and sum(ticket.held for ticket, _, _ in stuck) == self.held:
+            stuck[0][2].set_exception(self._full())
+
+    def _full(self) -> UnavailableError:
+        return UnavailableError(f"the server is full: calls hold {self.held} of its {self.limit} bytes; try again")

@@ -1,0 +1,81 @@
+"""The server's settings: each is a flag and a `QUANTWIRE_*` variable."""
+
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ByteSize, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+
+class StartError(Exception):
+    """Why the server cannot start, in words for its operator."""
+
+
+class Settings(BaseSettings):
+    """Serves quantization ops over HTTP from one device. Each flag is also a QUANTWIRE_* variable."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="QUANTWIRE_",
+        env_ignore_empty=True,
+        cli_prog_name="quantwire-server",
+        cli_kebab_case=True,
+        cli_implicit_flags="toggle",
+        cli_hide_none_type=True,
+        frozen=True,
+    )
+
+    host: str = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="port to listen on")
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
+    pipelines: Path | None = Field(None, description="YAML file of named pipelines")
+    api_key: Annotated[list[SecretStr], NoDecode] = Field(
+        [], description="key that callers must send; repeat it, or separate with commas, to rotate"
+    )
+    no_auth: bool = Field(False, description="serve a non-loopback address without a key")
+    max_body_bytes: ByteSize = Field(ByteSize(512 << 20), gt=0, description="largest request body, such as 64MiB")
+    max_inflight_bytes: ByteSize = Field(ByteSize(4 << 30), gt=0, description="memory for all calls together")
+    stall_timeout: float = Field(30, gt=0, description="seconds until a silent upload or reader is cut off")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="debug logs every call")
+    check: bool = Field(False, description="compare every op with the reference, print GB/s, and exit")
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _split_keys(cls, keys: Any) -> list[str]:
+        if isinstance(keys, str):  # Flags arrive as a JSON list, and the variable as it was typed.
+            keys = TypeAdapter(list[str]).validate_json(keys) if keys.startswith('["') else keys.split(",")
+        stripped = [key.strip() for key in keys]
+        if not all(stripped):
+            raise ValueError("a key is empty")
+        return stripped
+
+    @model_validator(mode="after")
+    def _refuse_open_door(self) -> Self:
+        if self.api_key and self.no_auth:
+            raise ValueError("--api-key conflicts with --no-auth; give one of them")
+        if not (self.api_key or self.no_auth or self.check or _is_loopback(self.host)):
+            raise ValueError(
+                f"other machines can reach {self.host}; set --api-key (or QUANTWIRE_API_KEY), "
+                "or --no-auth to serve everyone"
+            )
+        return self
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def read_settings(flags: list[str]) -> Settings:
+    try:
+        return Settings(_cli_parse_args=flags)  # type: ignore[call-arg]
+    except ValidationError as failure:
+        # Pydantic's own text quotes the input, which may be a key.
+        problems = [
+            "".join(f"--{name}: ".replace("_", "-") for name in error["loc"][:1])
+            + error["msg"].removeprefix("Value error, ")
+            for error in failure.errors()
+        ]
+        raise StartError("; ".join(problems)) from None

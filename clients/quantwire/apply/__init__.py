@@ -1,0 +1,1 @@
+"""`quantwire apply`: streams a file through a server, a few pieces at a time."""

@@ -1,0 +1,201 @@
+"""The typed methods, written once. Each hands a flow to `drive`, which `AsyncClient` makes a coroutine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, Never, TypeVar
+
+from quantwire.session import Flow, Session
+from quantwire_protocol.dtypes import DType, Float, Quantized
+from quantwire_protocol.ops import Op
+
+Array = Any
+"""A NumPy array or a torch tensor. Results are of x's kind, and on its device."""
+BlockSize = int | Sequence[int] | None
+
+Result = TypeVar("Result")
+Named = TypeVar("Named")
+Batch = TypeVar("Batch")
+
+
+class Methods(ABC, Generic[Result, Named, Batch]):
+    """An op's method returns `y`, or a tuple of `y` and the further outputs. `out=` receives `y`."""
+
+    session: Session
+
+    @abstractmethod
+    def drive(self, flow: Flow[Any]) -> Any:
+        """Does a flow's sending and sleeping. Not part of the stable interface."""
+
+    def _op(self, op: str, given: dict[str, Any]) -> Result:
+        """`given` is a method's `locals()`."""
+        unknown = given.pop("unknown")  # Passed on, so that they are refused with the way out.
+        x, out, _ = given.pop("x"), given.pop("out"), given.pop("self")
+        return self.drive(self.session.unpacked(op, x, given | unknown, out))  # type: ignore[no-any-return]
+
+    def run(self, op: str, x: Array, *, out: Array = None, **arguments: Any) -> Named:
+        """Any op or pipeline by name. Returns its outputs by name."""
+        return self.drive(self.session.run(op, x, arguments, out))  # type: ignore[no-any-return]
+
+    def batch(self, op: str, items: Sequence[Mapping[str, Array]], **arguments: Any) -> Batch:
+        """Many tensors in one call. Each item holds tensor arguments, and all share the rest."""
+        return self.drive(self.session.batch(op, items, arguments))  # type: ignore[no-any-return]
+
+    def table(self, op: str, table: Any, column: str | None = None, **arguments: Any) -> Result:
+        """Runs an op on a column of a pyarrow, Polars, pandas or DuckDB table. Returns a pyarrow table."""
+        from quantwire.tables import run_table  # pyarrow is slow to import.
+
+        return self.drive(run_table(self.session, op, table, column, arguments))  # type: ignore[no-any-return]
+
+    def ops(self) -> Named:
+        """The server's ops, pipelines and limits."""
+        return self.drive(self.session.offered())  # type: ignore[no-any-return]
+
+    def scale(
+        self,
+        x: Array,
+        scale: float = 1,
+        bias: float = 0,
+        *,
+        bias_after_scale: bool = True,
+        truncate: bool = False,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """`x * scale + bias`, or `(x + bias) * scale`."""
+        return self._op("scale", locals())
+
+    def per_channel_scale(
+        self,
+        x: Array,
+        scales: Array = None,
+        axis: int = -1,
+        *,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """`x * scales` along `axis`."""
+        return self._op("per_channel_scale", locals())
+
+    def dequantize(
+        self,
+        x: Array,
+        scale: float | None = None,
+        shift: float = 0,
+        *,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """`(x - shift) / scale`. For ONNX's meaning, see `dequantize_linear`."""
+        return self._op("dequantize", locals())
+
+    def layer_norm(
+        self,
+        x: Array,
+        weight: Array = None,
+        bias: Array = None,
+        *,
+        begin_norm_axis: int = -1,
+        epsilon: float = 1e-5,
+        return_stats: bool = False,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """Returns `y`, or `(y, mean, variance)` with `return_stats`."""
+        return self._op("layer_norm", locals())
+
+    def rms_norm(
+        self,
+        x: Array,
+        weight: Array = None,
+        *,
+        begin_norm_axis: int = -1,
+        epsilon: float = 1e-5,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """ONNX RMSNormalization."""
+        return self._op("rms_norm", locals())
+
+    def l2_normalize(
+        self,
+        x: Array,
+        *,
+        epsilon: float = 1e-12,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """`x / max(norm(x), epsilon)` over the last axis."""
+        return self._op("l2_normalize", locals())
+
+    def quantize_linear(
+        self,
+        x: Array,
+        scale: float | Array = None,
+        zero_point: int | Array = None,
+        *,
+        axis: int | None = None,
+        block_size: BlockSize = None,
+        dtype: Quantized | None = None,
+        x_dtype: DType | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """`saturate(round(x / scale) + zero_point)`: ONNX QuantizeLinear."""
+        return self._op("quantize_linear", locals())
+
+    def dequantize_linear(
+        self,
+        x: Array,
+        scale: float | Array = None,
+        zero_point: int | Array = None,
+        *,
+        axis: int | None = None,
+        block_size: BlockSize = None,
+        scale_dtype: DType | None = None,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """`(x - zero_point) * scale`: ONNX DequantizeLinear."""
+        return self._op("dequantize_linear", locals())
+
+    def dynamic_quantize(
+        self,
+        x: Array,
+        dtype: Quantized = "int8",
+        *,
+        block_size: BlockSize = None,
+        per_tensor: bool = False,
+        symmetric: bool | None = None,
+        x_dtype: DType | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """Returns `(y, scale)`, or `(y, scale, zero_point)` if asymmetric."""
+        return self._op("dynamic_quantize", locals())
+
+    def chain(
+        self,
+        x: Array,
+        steps: Sequence[Op | Mapping[str, Any]],
+        *,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """Feeds each step's `y` to the next in one call. Returns what the last step does."""
+        return self._op("chain", locals())

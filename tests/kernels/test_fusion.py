@@ -1,0 +1,47 @@
+"""What the planner promises about passes and memory."""
+
+import numpy as np
+import pytest
+
+from quantwire_kernels.backend import Backend
+from quantwire_kernels.planner import make_plan
+from quantwire_service.samples import make_call, sample_arguments, sample_calls
+from tests.support.oracle import wide
+
+
+def plan_of(call):
+    specs = {path: tensor.spec for path, tensor in call.tensors.items()}
+    return make_plan(call.op, call.arguments, specs, Backend.operand_dtypes)
+
+
+@pytest.mark.parametrize("width", [7, 4096, 65_536])
+def test_the_chain_is_one_pass_over_memory(width):
+    plan = plan_of(sample_calls(3, width, "float16")["fused chain"])
+    assert (len(plan.passes), plan.scratch_bytes) == (1, 0)
+
+
+def test_every_sample_runs_on_the_tuned_path():
+    for call in sample_calls(3, 130, "bfloat16").values():
+        assert {step.work for step in plan_of(call).passes} == {"float32"}
+
+
+def test_a_long_chain_reuses_its_scratch():
+    x = np.zeros((64, 32, 32), np.float32)
+    plan = plan_of(
+        make_call("chain", x=x, steps=[{"op": "layer_norm", "begin_norm_axis": 1 + n % 2} for n in range(32)])
+    )
+    assert len(plan.passes) == 32
+    assert plan.scratch_bytes == 2 * x.nbytes
+
+
+@pytest.mark.parametrize("width", [96, 20_000])
+@pytest.mark.parametrize("last", [{}, {"block_size": 32}])
+def test_a_fused_norm_agrees_with_its_steps(local, width, last):
+    *_, (_, _, arguments) = sample_arguments(3, width, "float32")
+    x, steps = (arguments["x"], [*arguments["steps"][:3], {"op": "rms_norm"}, {"op": "dynamic_quantize", **last}])
+    fused, outputs = local.run("chain", x, steps=steps), {"y": x}
+    for step in steps:
+        outputs = local.run(step["op"], outputs["y"], **{name: step[name] for name in step if name != "op"})
+    np.testing.assert_allclose(fused["scale"], outputs["scale"], rtol=1e-5)
+    differences = np.abs(wide(fused["y"]) - wide(outputs["y"]))
+    assert differences.max() <= 1 and differences.mean() < 0.005

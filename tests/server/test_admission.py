@@ -1,0 +1,49 @@
+import asyncio
+
+import pytest
+
+from quantwire import UnavailableError
+from quantwire_service import admission
+from quantwire_service.admission import Budget, Ticket
+
+
+def in_a_loop(test):
+    return lambda: asyncio.run(test())
+
+
+@in_a_loop
+async def test_calls_that_wait_on_each_other_do_not_all_time_out():
+    budget = Budget(100)
+    first, second = Ticket(budget), Ticket(budget)
+    assert first.charge(40) is second.charge(40) is None
+    waiting = first.charge(40)
+    with pytest.raises(UnavailableError):
+        second.charge(40)
+    second.release()
+    await waiting
+    assert budget.held == 80
+
+
+@in_a_loop
+async def test_small_calls_do_not_starve_a_large_one():
+    budget = Budget(100)
+    running, large, small = Ticket(budget), Ticket(budget), Ticket(budget)
+    running.charge(50)
+    large_turn, small_turn = large.charge(100), small.charge(1)
+    running.release()
+    assert large_turn.done() and not small_turn.done()
+    large.release()
+    await small_turn
+
+
+@in_a_loop
+async def test_the_queue_is_bounded():
+    budget = Budget(1)
+    Ticket(budget).charge(1)
+    queued = [Ticket(budget).charge(1) for _ in range(admission.MAX_WAITING)]
+    with pytest.raises(UnavailableError):
+        Ticket(budget).charge(1)
+    for each in queued:
+        each.cancel()
+    await asyncio.sleep(0)
+    assert not budget.waiting

@@ -9,16 +9,17 @@ from numba.core.registry import cpu_target
 
 from quantwire_kernels import reference
 from quantwire_kernels.backend import Backend, Program
-from quantwire_kernels.cpu import encoding, kernel
+from quantwire_kernels.cpu import encoding, entry
 from quantwire_kernels.plan import Pass, Plan
 from quantwire_protocol.tensor import Bytes
 
 ELEMENTS_PER_THREAD = 256 << 10
 """Waking a thread takes about as long as working through this many elements."""
+_PATIENCE = 20_000  # About 0.1 ms: a helper's last share usually ends sooner than a sleeper would wake.
 _CACHE_LINE = 64
 _NOTHING = np.empty(0, np.uint8)
 
-_Run = Callable[[list[Bytes], np.ndarray], None]
+_Run = Callable[[list[Bytes], list[int]], None]
 
 
 class CpuBackend(Backend):
@@ -29,7 +30,7 @@ class CpuBackend(Backend):
         triple, _, features = cpu_target.target_context.codegen().magic_tuple()
         if triple.startswith("x86") and "+f16c" not in features:
             raise RuntimeError("this CPU target lacks the F16C instructions")
-        self._run_pass, self._address_of = kernel.build()
+        self._run_pass, self._address_of = entry.build()
         self._threads = threads
         self._pool = ThreadPoolExecutor(max(threads - 1, 1), "quantwire-kernel")
 
@@ -53,7 +54,7 @@ class CpuBackend(Backend):
             spaces = [outputs, allocate(plan.scratch_bytes) if plan.scratch_bytes else _NOTHING, *inputs]
             for buffer in plan.zeroed:
                 spaces[buffer.space][buffer.offset : buffer.stop] = 0
-            addresses = np.array([*map(address_of, spaces), 0])
+            addresses = [*map(address_of, spaces), *entry.COUNTERS]
             for run in runs:
                 run(spaces, addresses)
             return outputs
@@ -69,19 +70,16 @@ class CpuBackend(Backend):
         encoded, helpers = encoding.encode(step)[0], range(self._threads_for(step) - 1)
         run_pass, submit = self._run_pass, self._pool.submit
 
-        def alone(_: list[Bytes], addresses: np.ndarray) -> None:
-            addresses[-1] = 0
-            run_pass(encoded, addresses)
-
-        def together(_: list[Bytes], addresses: np.ndarray) -> None:
-            addresses[-1] = 0
-            futures = [submit(run_pass, encoded, addresses) for _ in helpers]
+        def together(_: list[Bytes], addresses: list[int]) -> None:
+            shared = np.array(addresses)
+            futures = [submit(run_pass, encoded, shared, 0) for _ in helpers]
+            done = False
             try:
-                run_pass(encoded, addresses)
+                done = run_pass(encoded, shared, _PATIENCE)
             finally:
-                # A helper that has not started has nothing left to do; the rest still write to the buffers.
+                # A helper that has not started has nothing left to do; the rest may still write to the buffers.
                 for future in futures:
-                    if not future.cancel():
-                        future.exception()
+                    if not future.cancel() and not done:
+                        future.result()
 
-        return together if helpers else alone
+        return together if helpers else lambda _, addresses: run_pass(encoded, np.array(addresses), 0)

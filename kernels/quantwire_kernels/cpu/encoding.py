@@ -1,5 +1,7 @@
 """A pass as the records that the kernel reads, with its tile sizes chosen."""
 
+from typing import Any
+
 import numpy as np
 
 from quantwire_kernels.cpu.machine import LANES, OPCODES
@@ -10,8 +12,14 @@ TILE = 2048
 """Elements worked on together: with its operands, a tile stays in the first-level cache."""
 PIECE = 16384
 """The longest stretch for which operands are laid out at once."""
+SPARE = 2 * TILE + 256
+"""Room for a copy of a tile of short rows."""
 SHARE_BYTES = 256 << 10
 """How much work a thread takes at a time."""
+PREFETCH_FROM_BYTES = 2 << 20
+"""The machine's branches leave the CPU little room to run ahead, so a source beyond the near caches is prefetched."""
+STREAM_FROM_BYTES = 24 << 20
+"""A result that the last-level cache could not hold anyway is written past it."""
 
 # What a step's address is.
 MEMORY, WORKSPACE, STAGING, NUMBER, STATUS, PER_ROW, PER_BLOCK, PER_ELEMENT = range(8)
@@ -19,20 +27,23 @@ MEMORY, WORKSPACE, STAGING, NUMBER, STATUS, PER_ROW, PER_BLOCK, PER_ELEMENT = ra
 NORM, FIT, RANGE, RESULT = 100, 110, 111, 112
 
 _MAX_TERMS = 16
-_INTEGER_FIELDS = ("opcode", "place", "space", "offset", "bits", "stride", "term_count", "results", "buffer")
-STEP = np.dtype(
-    [
-        *((name, np.int64) for name in _INTEGER_FIELDS),
-        ("terms", np.int64, (_MAX_TERMS, 4)),
-        ("number", np.float32),
-        ("least", np.float32),
-    ],
-    align=True,
+
+
+def _record(integers: str, *others: Any) -> np.dtype[Any]:
+    return np.dtype([*((name, np.int64) for name in integers.split()), *others], align=True)
+
+
+HEAD = _record(
+    "rows width block tile_rows tile_width piece tiles tiles_per_share "
+    "steps buffers held groups odd_nibble prefetches streams"
 )
-_HEAD_FIELDS = ("rows", "width", "block", "tile_rows", "tile_width", "piece", "tiles", "tiles_per_share")
-HEAD = np.dtype(
-    [(name, np.int64) for name in (*_HEAD_FIELDS, "steps", "buffers", "held", "groups", "odd_nibble")], align=True
+STEP = _record(
+    "opcode place space offset bits stride row_stride term_count results buffer",
+    ("terms", np.int64, (_MAX_TERMS, 4)),
+    ("number", np.float32),
+    ("least", np.float32),
 )
+"""`row_stride` is set where the terms come to `row * row_stride`."""
 
 
 class _Steps:
@@ -57,6 +68,7 @@ class _Steps:
             space=access.buffer.space,
             offset=access.buffer.offset,
             stride=access.stride,
+            row_stride=access.terms[0].stride if [term[:3] for term in access.terms] == [(1, 0, 1)] else 0,
             term_count=len(access.terms),
             terms=terms,
             buffer=self.buffers,
@@ -160,6 +172,8 @@ def encode(step: Pass) -> tuple[np.ndarray, int]:
         "buffers": steps.buffers,
         "held": _padded(elements) if WORKSPACE in places else 0,
         "groups": _padded(tile_rows * -(-tile_width // block)),
+        "prefetches": step.source.stop - step.source.offset >= PREFETCH_FROM_BYTES,
+        "streams": bool(step.sink and step.sink.stop - step.sink.offset >= STREAM_FROM_BYTES),
         "odd_nibble": int(bool(step.sink and BITS[step.sink.dtype] == 4 and step.sink.length % 2)),
     }
     encoded = np.zeros(HEAD.itemsize + STEP.itemsize * len(steps.records), np.uint8)
@@ -167,4 +181,4 @@ def encode(step: Pass) -> tuple[np.ndarray, int]:
     for record, fields in zip(encoded[HEAD.itemsize :].view(STEP), steps.records, strict=True):
         for name, value in fields.items():
             record[name] = value
-    return encoded, 4 * (head["piece"] * steps.buffers + head["held"] + 2 * head["groups"])
+    return encoded, 4 * (head["piece"] * steps.buffers + head["held"] + 2 * head["groups"] + SPARE)

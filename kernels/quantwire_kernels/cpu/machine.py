@@ -4,7 +4,7 @@
 compiled for it would, and none is ever compiled.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,15 @@ from quantwire_kernels.cpu.simd import (
     compiled,
     convert,
     from_half,
+    inlined,
     lane_numbers,
     load,
     pointer,
+    prefetch,
     rint,
     splat,
     store,
+    store_past_cache,
     to_half,
 )
 from quantwire_kernels.plan import ARITHMETIC
@@ -49,14 +52,33 @@ SLOT = np.dtype([("opcode", np.int32), ("step", np.int32), ("address", np.int64)
 """An opcode works on the memory at `address`, which moves on by `step` bytes with each vector."""
 
 
+class Hints(NamedTuple):
+    ahead: int
+    """Where to prefetch, `step` bytes with each vector."""
+    step: int
+    streams: bool
+    """Whether the last store goes past the cache."""
+
+
+@inlined
+def _put(address: int, vector: Any, past_cache: bool) -> None:
+    if past_cache:
+        store_past_cache(address, vector)
+    else:
+        store(address, vector)
+
+
 @compiled
-def run(slots: Any, start: int, stop: int, elements: int) -> None:
+def run(slots: Any, start: int, stop: int, elements: int, hints: Hints) -> None:
     """Runs `slots[start:stop]` over whole vectors, so it reads and writes up to 127 elements too many."""
+    last = np.uint64(stop - 1)
     v = splat(np.float32(0), LANES)
     for vector in range((elements + LANES - 1) // LANES):
+        for line in range(0, hints.step, 64):
+            prefetch(hints.ahead + vector * hints.step + line)
         for index in range(np.uint64(start), np.uint64(stop)):
             slot = slots[index]
-            opcode = slot.opcode
+            opcode, past_cache = slot.opcode, hints.streams and index == last
             at = slot.address + vector * slot.step
             if opcode == ADD:
                 v = v + load(at, np.float32, LANES)
@@ -110,28 +132,28 @@ def run(slots: Any, start: int, stop: int, elements: int) -> None:
             elif opcode == LOAD_E8M0:
                 v = casts.from_e8m0(load(at, np.uint8, LANES))
             elif opcode == STORE_F32:
-                store(at, v)
+                _put(at, v, past_cache)
             elif opcode == STORE_F64:
-                store(at, convert(v, np.float64))
+                _put(at, convert(v, np.float64), past_cache)
             elif opcode == STORE_F16:
-                store(at, to_half(v))
+                _put(at, to_half(v), past_cache)
             elif opcode == STORE_BF16:
-                store(at, casts.to_bfloat16(v))
+                _put(at, casts.to_bfloat16(v), past_cache)
             elif opcode == STORE_E4M3:
-                store(at, casts.to_float8(v, 3, -6, 448.0, 0x7F))
+                _put(at, casts.to_float8(v, 3, -6, 448.0, 0x7F), past_cache)
             elif opcode == STORE_E5M2:
-                store(at, casts.to_float8(v, 2, -14, 57344.0, 0x7E))
+                _put(at, casts.to_float8(v, 2, -14, 57344.0, 0x7E), past_cache)
             elif opcode == STORE_E2M1:
-                store(at, casts.pack(casts.to_e2m1(v)))
+                _put(at, casts.pack(casts.to_e2m1(v)), past_cache)
             elif opcode == STORE_I16:
-                store(at, convert(casts.to_integer(v, -32768.0, 32767.0), np.uint16))
+                _put(at, convert(casts.to_integer(v, -32768.0, 32767.0), np.uint16), past_cache)
             elif opcode == STORE_U16:
-                store(at, convert(casts.to_integer(v, 0.0, 65535.0), np.uint16))
+                _put(at, convert(casts.to_integer(v, 0.0, 65535.0), np.uint16), past_cache)
             elif opcode == STORE_I8:
-                store(at, convert(casts.to_integer(v, -128.0, 127.0), np.uint8))
+                _put(at, convert(casts.to_integer(v, -128.0, 127.0), np.uint8), past_cache)
             elif opcode == STORE_U8:
-                store(at, convert(casts.to_integer(v, 0.0, 255.0), np.uint8))
+                _put(at, convert(casts.to_integer(v, 0.0, 255.0), np.uint8), past_cache)
             elif opcode == STORE_I4:
-                store(at, casts.pack(casts.to_integer(v, -8.0, 7.0)))
+                _put(at, casts.pack(casts.to_integer(v, -8.0, 7.0)), past_cache)
             elif opcode == STORE_U4:
-                store(at, casts.pack(casts.to_integer(v, 0.0, 15.0)))
+                _put(at, casts.pack(casts.to_integer(v, 0.0, 15.0)), past_cache)

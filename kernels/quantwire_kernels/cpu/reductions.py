@@ -72,11 +72,9 @@ def _moments(kind: int, row: int, width: int, first: Any) -> tuple[Any, float, f
 
 
 @inlined
-def _rescale(row: int, target: int, width: int, pivot: Any, rest: Any, by: Any, divide: bool, ahead: int) -> None:
+def _rescale(row: int, target: int, width: int, pivot: Any, rest: Any, by: Any, divide: bool) -> None:
     done = 0
     while width - done >= LONG:
-        for line in range(0, 4 * LONG, 64):
-            prefetch(ahead + 4 * done + line)
         long = load(row + 4 * done, np.float32, LONG) - pivot - rest
         store(target + 4 * done, long / by if divide else long * by)
         done += LONG
@@ -92,7 +90,6 @@ def normalize(kind: int, source: int, target: int, rows: int, width: int, epsilo
     """Writes normalised rows to `target`, which may be `source`. `stats` gets each row's mean and variance."""
     for index in range(rows):
         row, out = source + 4 * index * width, target + 4 * index * width
-        ahead = row + 4 * rows * width
         shrink = 1.0
         while True:
             first = fold_sum(load_where(lane_numbers(SHORT) < 1, row, splat(_ZERO, SHORT)), 1)
@@ -100,13 +97,13 @@ def normalize(kind: int, source: int, target: int, rows: int, width: int, epsilo
             if variance < np.inf or shrink != 1:
                 break
             shrink = SHRINK
-            _rescale(row, out, width, _ZERO, _ZERO, np.float32(SHRINK), False, row)
+            _rescale(row, out, width, _ZERO, _ZERO, np.float32(SHRINK), False)
             row = out
         if kind == L2:
             by = max(np.sqrt(variance * width), epsilon * shrink)
         else:
             by = 1 / np.sqrt(variance + epsilon * shrink * shrink)
-        _rescale(row, out, width, pivot, np.float32(rest), np.float32(by), kind == L2, ahead)
+        _rescale(row, out, width, pivot, np.float32(rest), np.float32(by), kind == L2)
         unshrink = 1.0 if shrink == 1 else 1 / SHRINK
         stats[0, index] = (pivot + rest) * unshrink
         stats[1, index] = variance * unshrink * unshrink
@@ -122,6 +119,8 @@ def _bounds(start: int, length: int, symmetric: bool) -> tuple[Any, Any]:
         long_low, long_high = splat(np.uint32(0x80000000), LONG), splat(np.int32(0), LONG)
         while length - done >= LONG:
             long = load(start + 4 * done, np.int32, LONG)
+            for line in range(0, 4 * LONG, 64):
+                prefetch(start + 4 * done + 8192 + line)
             long_low, long_high = maximum(long_low, bits_as(long, np.uint32)), maximum(long_high, long & keep)
             done += LONG
         low, high = fold_max(long_low, SHORT), fold_max(long_high, SHORT)
@@ -133,8 +132,8 @@ def _bounds(start: int, length: int, symmetric: bool) -> tuple[Any, Any]:
 
 
 @compiled
-def ranges(source: int, rows: int, width: int, block: int, symmetric: bool, bits: Any) -> int:
-    """Fills `bits` with each block's least value (0 if symmetric) and its greatest; returns their count."""
+def ranges(source: int, rows: int, width: int, block: int, symmetric: bool, bits: Any) -> None:
+    """Fills `bits` with each block's least value (0 if symmetric) and its greatest."""
     count = 0
     for row in range(rows):
         start = 0
@@ -143,7 +142,6 @@ def ranges(source: int, rows: int, width: int, block: int, symmetric: bool, bits
             bits[0, count], bits[1, count] = _bounds(at, min(block, width - start), symmetric)
             count += 1
             start += block
-    return count
 
 
 @compiled

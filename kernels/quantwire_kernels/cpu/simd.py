@@ -116,6 +116,25 @@ def store(_: Any, address: Any, vector: Any) -> Any:
 
 
 @_intrinsic
+def store_past_cache(_: Any, address: Any, vector: Any) -> Any:
+    """To an address on a cache line, without first reading that line. Call `finish_stores` afterwards."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        stored = builder.store(args[1], builder.inttoptr(args[0], vector.llvm.as_pointer()), align=64)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+    return types.void(types.int64, vector), emit
+
+
+@_intrinsic
+def finish_stores(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@_intrinsic
 def load_where(_: Any, mask: Any, address: Any, other: Any) -> Any:
     """Touches memory only in the mask's lanes; the rest come from `other`."""
 
@@ -147,20 +166,20 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
 def prefetch(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         at = builder.inttoptr(args[0], _BYTE_POINTER)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), at, _INT32(0), _INT32(2), _INT32(1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), at, _INT32(0), _INT32(3), _INT32(1))
 
     return types.void(types.int64), emit
 
 
 @_intrinsic
-def take_number(_: Any, address: Any) -> Any:
-    """Adds one to the int64 at `address`, atomically, and returns what it held."""
+def add_atomically(_: Any, address: Any, amount: Any) -> Any:
+    """Adds to the int64 at `address`, and returns what it held."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         at = builder.inttoptr(args[0], args[0].type.as_pointer())
-        return builder.atomic_rmw("add", at, args[0].type(1), "monotonic")
+        return builder.atomic_rmw("add", at, args[1], "acq_rel")
 
-    return types.int64(types.int64), emit
+    return types.int64(types.int64, types.int64), emit
 
 
 @_intrinsic

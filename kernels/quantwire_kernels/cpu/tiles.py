@@ -1,22 +1,27 @@
 """Runs an encoded pass tile by tile: lays out operands, drives the vector machine, and calls the reductions."""
 
-import hashlib
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import carray, njit, types
 
-from quantwire_kernels.cpu import encoding, machine, reductions
-from quantwire_kernels.cpu.encoding import HEAD, STEP
-from quantwire_kernels.cpu.machine import LANES, SLOT
+from quantwire_kernels.cpu import encoding, machine, narrow, reductions
+from quantwire_kernels.cpu.encoding import STEP
+from quantwire_kernels.cpu.machine import LANES, Hints
 from quantwire_kernels.cpu.reductions import SHORT
-from quantwire_kernels.cpu.simd import address_of, compiled, copy_bytes, inlined, pointer, splat, store, take_number
+from quantwire_kernels.cpu.simd import (
+    address_of,
+    compiled,
+    copy_bytes,
+    inlined,
+    pointer,
+    splat,
+    store,
+)
 
-_HEAD_BYTES, _STEP_BYTES, _SLOT_BYTES = HEAD.itemsize, STEP.itemsize, SLOT.itemsize
+_STEP_BYTES = STEP.itemsize
 _NUMBER_OFFSET = STEP.fields["number"][1]  # type: ignore[index]
-_STAGE_BYTES = 8 * LANES
+STAGE_BYTES = 8 * LANES
+_PREFETCH_ELEMENTS = 2048
 
 
 class _Tile(NamedTuple):
@@ -28,9 +33,10 @@ class _Tile(NamedTuple):
     """Elements from the tile's start to the end of this thread's share: how far whole vectors may reach."""
 
 
-class _Workspace(NamedTuple):
+class Workspace(NamedTuple):
     staging: int
     """Three vectors: for casts, and for the last load and the last store of a share."""
+    spare: int
     held: int
     operands: int
 
@@ -60,6 +66,14 @@ def _fill(target: int, count: int, value: Any) -> None:
 @compiled
 def _spread(step: Any, values: int, target: int, tile: Any, block: int) -> None:
     """Writes out the operand's value for each element of the tile."""
+    if step.row_stride == 1 and step.place != encoding.PER_ELEMENT:
+        values += 4 * tile.row  # One value a row, as short rows often have.
+        if tile.width == 1:
+            copy_bytes(target, values, 4 * tile.rows)
+        else:
+            for row in range(tile.rows):
+                _fill(target + 4 * row * tile.width, tile.width, pointer(values, np.float32)[row])
+        return
     first = tile.column // block if tile.column else 0
     for row in range(tile.rows):
         source = values + 4 * _row_index(step, tile.row + row)
@@ -97,20 +111,20 @@ def _bind_operand(step: Any, slot: Any, values: int, target: int, tile: Any, blo
 
 
 @compiled
-def _run_piece(slots: Any, start: int, stop: int, elements: int, room: int, staging: int) -> None:
+def _run_piece(slots: Any, start: int, stop: int, elements: int, room: int, staging: int, hints: Hints) -> None:
     """Runs bound slots. A last part-vector that would cross `room` goes through staging."""
     tail = elements % LANES
     if not tail or elements - tail + LANES <= room:
-        machine.run(slots, start, stop, elements)
+        machine.run(slots, start, stop, elements, hints)
         return
-    machine.run(slots, start, stop, elements - tail)
+    machine.run(slots, start, stop, elements - tail, hints)
     for index in range(start, stop):
         slots[index].address += elements // LANES * slots[index].step
     source, sink = slots[start], slots[stop - 1]
     target = sink.address
-    copy_bytes(staging + _STAGE_BYTES, source.address, (tail * source.step + LANES - 1) // LANES)
-    source.address, sink.address = staging + _STAGE_BYTES, staging + 2 * _STAGE_BYTES
-    machine.run(slots, start, stop, tail)
+    copy_bytes(staging + STAGE_BYTES, source.address, (tail * source.step + LANES - 1) // LANES)
+    source.address, sink.address = staging + STAGE_BYTES, staging + 2 * STAGE_BYTES
+    machine.run(slots, start, stop, tail, Hints(0, 0, False))
     copy_bytes(target, sink.address, (tail * sink.step + LANES - 1) // LANES)
 
 
@@ -146,8 +160,27 @@ def _stream(
             else:
                 target = workspace.operands + 4 * head.piece * step.buffer
                 _bind_operand(step, slot, spaces[step.space] + step.offset, target, piece, head.block, laid_out)
-        _run_piece(slots, start, stop, count, tile.room - done, workspace.staging)
+        # The first run prefetches its own input; after a reduction, the last run prefetches the next tile.
+        is_last = steps[stop - 1].place == encoding.MEMORY
+        hints = Hints(
+            _address(steps[0], spaces, workspace, first, done + (elements if start else _PREFETCH_ELEMENTS)),
+            steps[0].bits * (LANES // 8) if head.prefetches and (is_last or not start) else 0,
+            head.streams != 0 and is_last and slots[stop - 1].address % 64 == 0 and count % LANES == 0,
+        )
+        _run_piece(slots, start, stop, count, tile.room - done, workspace.staging, hints)
         done += count
+
+
+@inlined
+def _scatter(result: Any, target: int, values: Any, tile: Any, first: int, per_row: int) -> None:
+    stride = result.stride
+    if stride == 1 and (tile.rows == 1 or result.row_stride == per_row):
+        copy_bytes(target + 4 * (_row_index(result, tile.row) + first), address_of(values), 4 * tile.rows * per_row)
+        return
+    for row in range(tile.rows):
+        at = pointer(target + 4 * (_row_index(result, tile.row + row) + first * stride), np.float32)
+        for group in range(per_row):
+            at[group * stride] = values[np.uint64(row * per_row + group)]
 
 
 @compiled
@@ -156,22 +189,29 @@ def _reduce(head: Any, steps: Any, index: int, spaces: Any, workspace: Any, tile
     rows = _address(steps[index - 1], spaces, workspace, tile.row * head.width + tile.column, 0)
     first, per_row = 0, 1
     if step.opcode < encoding.FIT:
-        kind = step.opcode - encoding.NORM
-        reductions.normalize(kind, rows, workspace.held, tile.rows, tile.width, np.float64(step.number), stats)
+        kind, epsilon = step.opcode - encoding.NORM, np.float64(step.number)
+        if tile.width < SHORT:
+            narrow.normalize(kind, rows, workspace.held, workspace.spare, tile.rows, tile.width, epsilon, stats)
+        else:
+            if rows == workspace.held and tile.rows > 1 and tile.width % SHORT:
+                # In place, each row's first load would wait for the masked store that ends the row before.
+                copy_bytes(workspace.spare, rows, 4 * tile.rows * tile.width)
+                rows = workspace.spare
+            reductions.normalize(kind, rows, workspace.held, tile.rows, tile.width, epsilon, stats)
     else:
         first, per_row = tile.column // head.block, (tile.width + head.block - 1) // head.block
         symmetric = step.opcode == encoding.FIT and step.results == 1
-        count = reductions.ranges(rows, tile.rows, tile.width, head.block, symmetric, stats.view(np.uint32))
+        count = tile.rows * per_row
+        if head.block < SHORT // 2 and tile.width % head.block == 0:
+            narrow.ranges(rows, workspace.spare, count, head.block, symmetric, stats)
+        else:
+            reductions.ranges(rows, tile.rows, tile.width, head.block, symmetric, stats.view(np.uint32))
         if step.opcode == encoding.FIT:
             lows = address_of(stats)
             reductions.fit(lows, lows + 4 * head.groups, count, step.least, step.number)
     for which in range(step.results):
         result = steps[index + 1 + which]
-        target = pointer(spaces[result.space] + result.offset, np.float32)
-        for row in range(tile.rows):
-            at = _row_index(result, tile.row + row)
-            for group in range(per_row):
-                target[at + (first + group) * result.stride] = stats[which, row * per_row + group]
+        _scatter(result, spaces[result.space] + result.offset, stats[which], tile, first, per_row)
 
 
 @compiled
@@ -191,65 +231,19 @@ def _run_tile(
             start = stop + 1
 
 
-def _entry_point(digest: str) -> Any:
-    def run_pass(encoded: Any, spaces: Any) -> str | None:
-        """Takes shares of the pass until none is left. The last of `spaces` counts the shares taken."""
-        if not len(encoded):
-            return digest
-        head = carray(pointer(address_of(encoded), HEAD), 1)[0]
-        steps = carray(pointer(address_of(encoded) + _HEAD_BYTES, STEP), head.steps)
-        floats = 3 * _STAGE_BYTES // 4 + 2 * head.groups + head.held + head.buffers * head.piece
-        memory = np.empty(64 + 4 * floats + _SLOT_BYTES * head.steps + 8 * head.buffers, np.uint8)
-        base = (address_of(memory) + 63) & -64
-        stats = carray(pointer(base + 3 * _STAGE_BYTES, np.float32), (2, head.groups))
-        held = base + 3 * _STAGE_BYTES + 8 * head.groups
-        workspace = _Workspace(base, held, held + 4 * head.held)
-        slots = carray(pointer(base + 4 * floats, SLOT), head.steps)
-        laid_out = carray(pointer(base + 4 * floats + _SLOT_BYTES * head.steps, np.int64), head.buffers)
-        laid_out[:] = -1
-        across = (head.width + head.tile_width - 1) // head.tile_width
-        counter = address_of(spaces) + 8 * (len(spaces) - 1)
-        while True:
-            start = take_number(counter) * head.tiles_per_share
-            if start >= head.tiles:
-                break
-            stop = min(start + head.tiles_per_share, head.tiles)
-            end = min(stop // across * head.tile_rows, head.rows) * head.width + stop % across * head.tile_width
-            row, column = start // across * head.tile_rows, start % across * head.tile_width
-            for _ in range(start, stop):
-                rows, width = min(head.tile_rows, head.rows - row), min(head.tile_width, head.width - column)
-                tile = _Tile(row, rows, column, width, end - row * head.width - column)
-                _run_tile(head, steps, slots, spaces, workspace, tile, stats, laid_out)
-                column += width
-                if column == head.width:
-                    row, column = row + rows, 0
-            if head.odd_nibble and stop == head.tiles:
-                sink = steps[head.steps - 1]
-                pointer(_address(sink, spaces, workspace, end, 0), np.uint8)[0] &= 15
-        memory[0] = 0  # Numba frees an array at its last use.
-        return None
-
-    return run_pass
-
-
-def _cached(function: Any, signature: Any) -> Any:
-    dispatcher = njit(nogil=True, error_model="numpy")(function)
-    with suppress(RuntimeError):  # No folder is writable, so every start compiles.
-        dispatcher.enable_caching()
-    dispatcher.compile(signature)
-    dispatcher.disable_compile()
-    return dispatcher
-
-
-def build() -> tuple[Any, Any]:
-    """Compiles, or loads from Numba's cache, `run_pass` and a quick way to an array's address."""
-    # Numba notices a change to this file alone, but its cache key covers what a function closes over.
-    package = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in [*sorted(package.glob("*.py")), package.parent / "plan.py"])
-    data = types.Array(types.uint8, 1, "C", readonly=True)
-    run_pass = _cached(_entry_point(hashlib.sha256(sources).hexdigest()), (data, types.int64[::1]))
-    return run_pass, _cached(_address_of, (data,))
-
-
-def _address_of(data: Any) -> Any:
-    return address_of(data)
+@compiled
+def run_tiles(
+    head: Any, steps: Any, slots: Any, spaces: Any, workspace: Any, stats: Any, laid_out: Any, start: int, stop: int
+) -> None:
+    across = (head.width + head.tile_width - 1) // head.tile_width
+    end = min(stop // across * head.tile_rows, head.rows) * head.width + stop % across * head.tile_width
+    row, column = start // across * head.tile_rows, start % across * head.tile_width
+    for _ in range(start, stop):
+        rows, width = min(head.tile_rows, head.rows - row), min(head.tile_width, head.width - column)
+        tile = _Tile(row, rows, column, width, end - row * head.width - column)
+        _run_tile(head, steps, slots, spaces, workspace, tile, stats, laid_out)
+        column += width
+        if column == head.width:
+            row, column = row + rows, 0
+    if head.odd_nibble and stop == head.tiles:
+        pointer(_address(steps[head.steps - 1], spaces, workspace, end, 0), np.uint8)[0] &= 15

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import numpy as np
+from pydantic_core import to_json
 
 from quantwire import arrays
 from quantwire_protocol.codecs import BINARY, JSON, Part, binary, text
@@ -41,12 +42,9 @@ Flow = Generator[Request | float, Response | TransportError | None, T]
 
 
 def write_document(document: Mapping[str, Any], writer: binary.Writer | text.Writer) -> list[Part]:
-    encoder = json.JSONEncoder(
-        separators=(",", ":"), check_circular=False, default=arrays.json_default(writer.describe)
-    )
     try:
-        return writer.finish(encoder.encode(document))
-    except (TypeError, ValueError, RecursionError) as error:
+        return writer.finish(to_json(document, fallback=arrays.json_default(writer.describe)))
+    except (TypeError, ValueError) as error:
         raise ArgumentError(f"cannot send these arguments: {error}") from None
 
 

@@ -105,14 +105,16 @@ class SyncTransport(_Transport):
 
     def _on_socket(self, pool: SocketPool, connection: socket.socket, request: Request) -> Response:
         poller = select.poll()
-        with closing(pool.exchange(connection, request)) as waits:
-            try:
-                while True:
-                    poller.register(connection, next(waits))
-                    while not poller.poll(1000 * _time_left(request)):
-                        pass
-            except StopIteration as finished:
-                return finished.value  # type: ignore[no-any-return]
+        waits = pool.exchange(connection, request)
+        try:
+            while True:
+                poller.register(connection, next(waits))
+                while not poller.poll(1000 * _time_left(request)):
+                    pass
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
+        finally:
+            waits.close()
 
     def _through_httpx(self, request: Request) -> Response:
         body = bytearray()

@@ -12,7 +12,6 @@ from quantwire_protocol.errors import ArgumentError, QuantwireError, show
 from quantwire_protocol.fields import is_tensor
 from quantwire_protocol.ops import MAX_STEPS, OPS, Op
 from quantwire_protocol.tensor import Tensors
-from quantwire_protocol.values import dump
 
 T = TypeVar("T")
 Arguments = dict[str, Any]
@@ -74,7 +73,7 @@ def combine(op: str, arguments: Arguments, tensors: Mapping[str, Any]) -> Argume
 
 def freeze(arguments: Arguments) -> str:
     try:
-        return dump(arguments)
+        return json.dumps(arguments)
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"the arguments are not plain JSON: {error}") from None
 

@@ -49,9 +49,6 @@ def load_object(text: bytes) -> dict[str, Any]:
     return document
 
 
-dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
 def literal(text: str) -> Any:
     """A value typed into a query string, a flag or a parameter: JSON or a number, else the text itself."""
     with suppress(ValueError, RecursionError):

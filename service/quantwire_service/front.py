@@ -14,11 +14,12 @@ from collections.abc import Callable
 from starlette.types import Message, Receive, Scope, Send
 
 from quantwire_protocol import codecs
-from quantwire_protocol.codecs import Decoding, Request, binary, inference, text
+from quantwire_protocol.codecs import Decoding, Reply, Request, binary, inference, text
 from quantwire_protocol.codecs.arrow import table
 from quantwire_protocol.errors import ArgumentError, AuthError, MediaTypeError, QuantwireError, UnavailableError, show
 from quantwire_service import wire
-from quantwire_service.calls import Handling
+from quantwire_service.calls import answer
+from quantwire_service.intake import Intake
 from quantwire_service.routes import make_api, unknown_op
 from quantwire_service.state import State
 from quantwire_service.worker import is_out_of_memory
@@ -26,6 +27,7 @@ from quantwire_service.worker import is_out_of_memory
 log = logging.getLogger("quantwire")
 
 SLOW_CALL_SECONDS = 1.0
+_CALL_LINE = "id=%s op=%r status=200 in=%d out=%d queue=%.6f compute=%.6f"
 _OPS_PREFIX = "/v1/ops/"
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/1)?/infer")
 _PUBLIC = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/openapi.json", "/docs"}
@@ -39,14 +41,14 @@ _DECODERS: dict[bytes, Callable[[Request], Decoding]] = {
 }
 
 
-def _decoder(content_type: bytes, query: bytes) -> Callable[[Request], Decoding]:
+def _decoder(content_type: bytes, scope: Scope) -> Callable[[Request], Decoding]:
     decode = _DECODERS.get(content_type) or _DECODERS.get(content_type.partition(b";")[0].strip().lower())
     if decode is None:
         raise MediaTypeError(
             f"Content-Type is {show(content_type.decode('latin-1'))}; expected {codecs.JSON}, {codecs.BINARY}, "
             f"{codecs.ARROW_STREAM} or {codecs.ARROW_FILE}"
         )
-    if query and decode is not table.decode:
+    if scope["query_string"] and decode is not table.decode:
         raise ArgumentError("only Arrow calls take arguments in the query string; put them in the body")
     return decode
 
@@ -80,7 +82,7 @@ class App:
         op = infer[1] if infer else path[len(_OPS_PREFIX) :]
         metrics = state.metrics.by_op.get(op, state.metrics.unknown)
         metrics.calls += 1
-        handling = Handling(state, receive)
+        intake = Intake(state, scope, receive)
         try:
             try:
                 if self._keys:
@@ -89,33 +91,21 @@ class App:
                     raise unknown_op(state, op)
                 if state.phase != "ready":
                     raise state.unavailable()
-                query = scope["query_string"]
-                decode = inference.decode if infer else _decoder(headers.get(b"content-type", b""), query)
+                decode = inference.decode if infer else _decoder(headers.get(b"content-type", b""), scope)
                 compress = wire.asked_coding(headers.get(b"accept-encoding")) if infer else None
-                status, reply = 200, await handling.answer(decode, op, headers, query, compress)
+                status, (reply, computed) = 200, await answer(intake, decode, op, headers, compress)
             except Exception as failure:
-                error = _public_error(failure, op, request_id)
-                metrics.errors[error.code] += 1
-                status, reply = (400 if infer and error.status == 422 else error.status, wire.error_reply(error))
-                # The traceback holds the call's buffers, in a cycle that only a later collection would break.
-                failure.__traceback__ = None
-            sent = await wire.respond(send, status, reply, request_id)
+                code, status, reply = _refusal(failure, op, request_id)
+                metrics.errors[code] += 1
+                status = 400 if infer and status == 422 else status
+            sent = await wire.respond(scope, send, status, reply, request_id)
         finally:
-            handling.ticket.release()
-        metrics.received += handling.received
+            intake.ticket.release()
         if status == 200:
-            metrics.sent += sent
-            metrics.time(handling.queued, handling.computed)
-            level = logging.INFO if handling.queued + handling.computed > SLOW_CALL_SECONDS else logging.DEBUG
+            metrics.record(intake.received, sent, intake.queued, computed)
+            level = logging.INFO if intake.queued + computed > SLOW_CALL_SECONDS else logging.DEBUG
             if log.isEnabledFor(level):
-                figures = handling.received, sent, handling.queued, handling.computed
-                log.log(
-                    level,
-                    "id=%s op=%r status=200 in=%d out=%d queue=%.6f compute=%.6f",
-                    request_id.decode(),
-                    op,
-                    *figures,
-                )
+                log.log(level, _CALL_LINE, request_id.decode(), op, intake.received, sent, intake.queued, computed)
         return None
 
     async def _delegate(
@@ -130,7 +120,7 @@ class App:
             if self._keys and scope["path"] not in _PUBLIC:
                 self._authorize(headers)
         except AuthError as error:
-            await wire.respond(send, error.status, wire.error_reply(error), request_id)
+            await wire.respond(scope, send, error.status, wire.error_reply(error), request_id)
         else:
             await self._api(scope, receive, send_with_id)
 
@@ -141,14 +131,18 @@ class App:
             raise AuthError("the API key is missing or wrong; send it as Authorization: Bearer KEY")
 
 
-def _public_error(failure: Exception, op: str, request_id: bytes) -> QuantwireError:
-    """Logs a failure, and returns what the caller is told of it."""
+def _refusal(failure: Exception, op: str, request_id: bytes) -> tuple[str, int, Reply]:
+    """Logs a failure. Returns the code, the status and the reply that the caller gets."""
     place = f"id={request_id.decode()} op={show(op)}"
     if isinstance(failure, QuantwireError):
         log.info("%s status=%d code=%s error=%r", place, failure.status, failure.code, str(failure))
-        return failure
-    if is_out_of_memory(failure):
+        error = failure
+    elif is_out_of_memory(failure):
         log.warning("%s status=503 code=unavailable error=%r", place, str(failure))
-        return UnavailableError("the device ran out of memory for this call; try again, or send smaller pieces")
-    log.error("%s status=500 code=internal", place, exc_info=failure)
-    return QuantwireError(f"internal error; the server's log has it under id={request_id.decode()}")
+        error = UnavailableError("the device ran out of memory for this call; try again, or send smaller pieces")
+    else:
+        log.error("%s status=500 code=internal", place, exc_info=failure)
+        error = QuantwireError(f"internal error; the server's log has it under id={request_id.decode()}")
+    # Tracebacks hold the call's buffers, in cycles that only a later collection would break.
+    failure.__traceback__ = failure.__context__ = None
+    return error.code, error.status, wire.error_reply(error)

@@ -29,7 +29,9 @@ class OpMetrics:
         self.errors: Counter[str] = Counter()
         self.queue, self.compute = _Times(), _Times()
 
-    def time(self, queued: float, computed: float) -> None:
+    def record(self, received: int, sent: int, queued: float, computed: float) -> None:
+        self.received += received
+        self.sent += sent
         queue, compute = self.queue, self.compute
         queue.counts[bisect_left(_BUCKETS, queued)] += 1
         queue.total += queued
@@ -58,7 +60,7 @@ class Metrics(Collector):
         ops = {**self.by_op, UNKNOWN: self.unknown}
         for name, field, meaning in (
             ("calls", "calls", "Calls, refused ones included"),
-            ("received_bytes", "received", "Bytes of request bodies"),
+            ("received_bytes", "received", "Bytes of the bodies of answered calls"),
             ("sent_bytes", "sent", "Bytes of results"),
         ):
             counter = CounterMetricFamily(f"quantwire_{name}", meaning, labels=["op"])

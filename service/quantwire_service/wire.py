@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Callable, Generator
 
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from quantwire_protocol.codecs import JSON, Headers, Part, Reply
 from quantwire_protocol.errors import MalformedError, MediaTypeError, QuantwireError, TooLargeError, show
@@ -13,6 +13,8 @@ from quantwire_protocol.tensor import Bytes
 Allocate = Callable[[int], Bytes]
 JOIN_BYTES = 64 << 10
 """Up to here a copy costs less than another write."""
+SHORT_REPLY, FILL = "quantwire.short_reply", "quantwire.fill"
+"""The ASGI extensions that `Connection` offers."""
 _INFLATE_BYTES = 4 << 20
 _WINDOWS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 
@@ -88,10 +90,13 @@ def error_reply(error: QuantwireError) -> Reply:
     return Reply(headers, [json.dumps({"error": str(error), "code": error.code}).encode()])
 
 
-async def respond(send: Send, status: int, reply: Reply, request_id: bytes) -> int:
+async def respond(scope: Scope, send: Send, status: int, reply: Reply, request_id: bytes) -> int:
     """Returns the size of the body, once all but its last few kilobytes have left this process."""
     size = sum(map(len, reply.parts))
     headers: Headers = [*reply.headers, (b"content-length", b"%d" % size), (b"x-request-id", request_id)]
+    at_once = status == 200 and size <= JOIN_BYTES and (scope.get("extensions") or {}).get(SHORT_REPLY)
+    if at_once and at_once(headers, reply.parts):
+        return size
     await send({"type": "http.response.start", "status": status, "headers": headers})
     pending = reply.parts
     if size > JOIN_BYTES:

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+from pydantic_core import to_json
+
 from quantwire_protocol.call import Call
 from quantwire_protocol.codecs import (
     BINARY,
@@ -17,7 +19,7 @@ from quantwire_protocol.codecs import (
 from quantwire_protocol.codecs.document import read_calls, read_tensor, write_outputs
 from quantwire_protocol.errors import MalformedError, show
 from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
-from quantwire_protocol.values import PARSED_BYTES_PER_JSON_BYTE, dump, load_object, require_short_json
+from quantwire_protocol.values import PARSED_BYTES_PER_JSON_BYTE, load_object, require_short_json
 
 ALIGNMENT = 64
 _HEADERS = [(b"content-type", BINARY.encode())]
@@ -57,8 +59,7 @@ class Writer:
         self._size = offset + len(tensor.data)
         return {"dtype": tensor.dtype, "shape": tensor.shape, "offset": offset}
 
-    def finish(self, text: str) -> list[Part]:
-        header = text.encode()
+    def finish(self, header: bytes) -> list[Part]:
         header += b" " * (-(8 + len(header)) % ALIGNMENT)
         return [len(header).to_bytes(8, "little") + header, *self._parts]
 
@@ -122,7 +123,7 @@ def decode(request: Request) -> Decoding:
 def _encode(results: list[Tensors], is_batch: bool) -> Reply:
     writer = Writer()
     described = [{name: writer.describe(tensor) for name, tensor in outputs.items()} for outputs in results]
-    return Reply(_HEADERS, writer.finish(dump(write_outputs(described, is_batch))))
+    return Reply(_HEADERS, writer.finish(to_json(write_outputs(described, is_batch))))
 
 
 _encode_one = partial(_encode, is_batch=False)

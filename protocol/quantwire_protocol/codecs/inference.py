@@ -4,6 +4,8 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+from pydantic_core import to_json
+
 from quantwire_protocol.call import Arguments, Call, freeze, separate
 from quantwire_protocol.codecs import JSON, SHORT_HEADER_BYTES, Decoding, Exchange, Part, Reply, Request, remember_short
 from quantwire_protocol.codecs.binary import Placed, Span, cut
@@ -14,7 +16,6 @@ from quantwire_protocol.tensor import Spec, Tensor, Tensors
 from quantwire_protocol.values import (
     BYTES_PER_VALUE,
     PARSED_BYTES_PER_JSON_BYTE,
-    dump,
     from_values,
     literal,
     load_object,
@@ -126,7 +127,7 @@ def _parse(op: str, text: bytes) -> _Header:
     }
     reply = {"model_name": op, "model_version": VERSION}
     if document.get("id") is not None:
-        reply["id"] = _member(document, "id", str)
+        reply["id"] = _member(document, "id", str).encode(errors="replace").decode()
     return _Header(freeze(arguments), placed, position, reply, wanted, binary)
 
 
@@ -145,7 +146,7 @@ def _encode(header: _Header, results: list[Tensors]) -> Reply:
         else:
             entry["data"] = to_values(tensor, flat=True)
         described.append(entry)
-    text = dump({**header.reply, "outputs": described}).encode()
+    text = to_json({**header.reply, "outputs": described})
     if not parts:
         return Reply(_JSON_HEADERS, [text])
     return Reply([(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(text))], [text, *parts])

@@ -7,10 +7,13 @@ scans or copies a payload.
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pybase64
+from pydantic_core import to_json
 
 from quantwire_protocol.call import Call
 from quantwire_protocol.codecs import JSON, Decoding, Exchange, Part, Reply, Request
@@ -22,13 +25,13 @@ from quantwire_protocol.values import (
     BYTES_PER_VALUE,
     MAX_JSON_BYTES,
     PARSED_BYTES_PER_JSON_BYTE,
-    dump,
     load_object,
     require_short_json,
     to_values,
 )
 
 _DATA = re.compile(rb'"data"\s*:\s*"')
+_PIECE_UNITS = 24 << 10
 _HEADERS = [(b"content-type", JSON.encode())]
 
 
@@ -42,11 +45,11 @@ class Writer:
         self._payloads.append(tensor.data)
         return {"dtype": tensor.dtype, "shape": tensor.shape, "data": len(self._payloads) - 1}
 
-    def finish(self, text: str) -> list[Part]:
-        first, *rest = re.split(r'(?<=\],"data":)(\d+)(?=\})', text)
-        parts: list[Part] = [first.encode()]
+    def finish(self, text: bytes) -> list[Part]:
+        first, *rest = re.split(rb'(?<=\],"data":)(\d+)(?=\})', text)
+        parts: list[Part] = [first]
         for index, after in zip(rest[::2], rest[1::2], strict=True):
-            parts += (b'"', pybase64.b64encode(self._payloads[int(index)].data), f'"{after}'.encode())
+            parts += (b'"', _to_base64(self._payloads[int(index)]), b'"' + after)
         return parts
 
 
@@ -74,15 +77,37 @@ def split(body: memoryview) -> tuple[bytes, dict[int, memoryview]]:
     return b"".join([*pieces, body[position:]]), payloads
 
 
-def _from_base64(text: memoryview | str) -> bytearray:
-    try:
-        return pybase64.b64decode_as_bytearray(text, validate=True)
-    except ValueError:
-        pass
+def _in_pieces(convert: Callable[[memoryview], bytes], source: memoryview, unit: int, size: int) -> Bytes:
+    """pybase64 allocates its result, and faulting in that memory takes ten times as long as the conversion.
+
+    So it gets a piece at a time, and the results go to an array, which has huge pages.
+    """
+    result, filled = np.empty(size, np.uint8), 0
+    for start in range(0, len(source), unit * _PIECE_UNITS):
+        if filled != start // unit * (7 - unit):
+            raise ValueError("padding before the end")
+        piece = convert(source[start : start + unit * _PIECE_UNITS])
+        result.data[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    return result[:filled]
+
+
+def _to_base64(data: Bytes) -> memoryview:
+    return _in_pieces(pybase64.b64encode, data.data, 3, (len(data) + 2) // 3 * 4).data
+
+
+def _strictly_decoded(text: memoryview) -> Bytes:
+    return _in_pieces(partial(pybase64.b64decode, validate=True), text, 4, (len(text) + 3) // 4 * 3)
+
+
+def _from_base64(text: memoryview | str) -> Bytes:
+    if isinstance(text, memoryview):
+        with suppress(ValueError):
+            return _strictly_decoded(text)
     try:
         # JSON writers escape "/", "+" or "=", and base64 tools wrap their lines.
         unescaped = text if isinstance(text, str) else json.loads(b'"%b"' % bytes(text))
-        return pybase64.b64decode_as_bytearray(unescaped.encode().translate(None, b" \t\r\n"), validate=True)
+        return _strictly_decoded(memoryview(unescaped.encode().translate(None, b" \t\r\n")))
     except ValueError as error:
         raise MalformedError(f"data is not standard base64: {error}") from None
 
@@ -96,7 +121,7 @@ def tensor_reader(payloads: dict[int, memoryview]) -> Callable[[Any], Tensor]:
             raise MalformedError(f"data is {show(data)}; expected a base64 string (numbers go in values)")
         decoded = _from_base64(text)
         spec.require_bytes(len(decoded))
-        return Tensor(*spec, np.frombuffer(decoded, np.uint8))
+        return Tensor(*spec, decoded)
 
     return lambda node: read_tensor(node, "data", locate)
 
@@ -130,7 +155,7 @@ def decode(request: Request) -> Decoding:
             {name: (_as_values if as_values else writer.describe)(tensor) for name, tensor in outputs.items()}
             for outputs, as_values in zip(results, wants_values, strict=True)
         ]
-        return Reply(_HEADERS, writer.finish(dump(write_outputs(described, is_batch))))
+        return Reply(_HEADERS, writer.finish(to_json(write_outputs(described, is_batch))))
 
     any_values = any(wants_values)
 

@@ -1,4 +1,4 @@
-"""The `quantwire-server` command. It is installed with the bare SDK too, so it imports the server late."""
+"""The server commands. They are installed with the bare SDK too, so they import the server late."""
 
 import sys
 from importlib.util import find_spec
@@ -16,21 +16,36 @@ _NEEDS = (
 )
 
 
-def main() -> None:
-    if missing := [name for name in _NEEDS if find_spec(name) is None]:
+def _require(extra: str, modules: tuple[str, ...]) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
         sys.exit(
-            f"quantwire-server needs the extra quantwire[server] ({', '.join(missing)} not found); "
-            "in a clone, install it with: pip install '.[server]'"
+            f"this command needs the extra quantwire[{extra}] ({', '.join(missing)} not found); "
+            f"in a clone, install it with: pip install '.[{extra}]'"
         )
-    from quantwire_service.settings import StartError, read_settings
+
+
+def main() -> None:
+    _require("server", _NEEDS)
+    from quantwire_service.settings import Settings, StartError, read_settings
 
     try:
-        settings = read_settings(sys.argv[1:])
+        settings = read_settings(sys.argv[1:], Settings)
         from quantwire_service.server import run
 
         sys.exit(run(settings))
     except StartError as error:
         sys.exit(f"quantwire-server: {error}")
+
+
+def main_ray() -> None:
+    _require("ray", (*_NEEDS, "ray"))
+    from quantwire_service.ray_app import RaySettings, deploy
+    from quantwire_service.settings import StartError, read_settings
+
+    try:
+        deploy(read_settings(sys.argv[1:], RaySettings))
+    except StartError as error:
+        sys.exit(f"quantwire-ray: {error}")
 
 
 if __name__ == "__main__":

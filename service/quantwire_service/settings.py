@@ -2,7 +2,7 @@
 
 import ipaddress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import ByteSize, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -49,28 +49,31 @@ class Settings(BaseSettings):
             raise ValueError("a key is empty")
         return stripped
 
+    @property
+    def is_private(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
     @model_validator(mode="after")
     def _refuse_open_door(self) -> Self:
         if self.api_key and self.no_auth:
             raise ValueError("--api-key conflicts with --no-auth; give one of them")
-        if not (self.api_key or self.no_auth or self.check or _is_loopback(self.host)):
+        if not (self.api_key or self.no_auth or self.check or self.is_private):
             raise ValueError(
-                f"other machines can reach {self.host}; set --api-key (or QUANTWIRE_API_KEY), "
+                f"other machines can reach this server (--host {self.host}); set --api-key (or QUANTWIRE_API_KEY), "
                 "or --no-auth to serve everyone"
             )
         return self
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+S = TypeVar("S", bound=Settings)
 
 
-def read_settings(flags: list[str]) -> Settings:
+def read_settings(flags: list[str], kind: type[S]) -> S:
     try:
-        return Settings(_cli_parse_args=flags)  # type: ignore[call-arg]
+        return kind(_cli_parse_args=flags)  # type: ignore[call-arg]
     except ValidationError as failure:
         # Pydantic's own text quotes the input, which may be a key.
         problems = [

@@ -1,8 +1,11 @@
 """Compiles the kernel's variants, keeps them, and launches them."""
 
+import ctypes
 import hashlib
+import secrets
 import shutil
 import threading
+import weakref
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -26,8 +29,8 @@ MAX_VARIANTS_ON_DEMAND = 256
 class Constant:
     """A variant as the kernel reads it: Triton takes numbers for compile-time ones only if they are marked so."""
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, salt: str = "") -> None:
+        self._value, self._salt = value, salt
 
     def __getattr__(self, name: str) -> Any:
         return _marked(getattr(self._value, name))
@@ -37,7 +40,7 @@ class Constant:
 
     def __repr__(self) -> str:
         # Triton makes function names and cache keys of this.
-        return hashlib.sha256(repr(self._value).encode()).hexdigest()[:32]
+        return hashlib.sha256(f"{self._value!r}{self._salt}".encode()).hexdigest()[:32]
 
 
 def _marked(value: Any) -> Any:
@@ -47,11 +50,11 @@ def _marked(value: Any) -> Any:
     return Constant(value) if triton.knobs.runtime.interpret else tl.constexpr(Constant(value))
 
 
-def compile_launch(launch: Launch) -> Any:
+def compile_launch(launch: Launch, salt: str = "") -> Any:
     """Needs no GPU. The signature is ours, so Triton specialises on nothing that the variant does not say."""
     signature = {"addresses": ("i64",) * len(launch.buffers), "words": ("i64",) * len(launch.words), "V": "constexpr"}
     return triton.compile(
-        ASTSource(fused, signature, {"V": Constant(launch.variant)}),
+        ASTSource(fused, signature, {"V": Constant(launch.variant, salt)}),
         target=GPUTarget("cuda", launch.variant.capability, 32),
         options={"num_warps": launch.variant.warps, "enable_fp_fusion": False, "sanitize_overflow": False},
     )
@@ -114,7 +117,13 @@ class TritonBackend(ReferenceBackend):
 
     def _compile(self, launch: Launch) -> Any:
         self.adopt_thread()
-        kernel = compile_launch(launch)
-        if not self.warming:  # Only warm-up may add to the cache on disk, so that callers cannot fill it.
-            shutil.rmtree(Path(next(iter(kernel.metadata_group.values()))).parent, ignore_errors=True)
+        if self.warming:
+            return compile_launch(launch)
+        # Callers must not fill the cache on disk. The salt makes this entry ours alone, and so safe to remove.
+        kernel = compile_launch(launch, salt=secrets.token_hex(8))
+        shutil.rmtree(Path(next(iter(kernel.metadata_group.values()))).parent, ignore_errors=True)
+        kernel._init_handles()
+        # Triton never unloads a kernel from the device, so one that no cache or plan holds is unloaded here.
+        unload = weakref.finalize(kernel, ctypes.CDLL("libcuda.so.1").cuModuleUnload, ctypes.c_void_p(kernel.module))
+        unload.atexit = False
         return kernel

@@ -102,13 +102,18 @@ def _warps(elements: int) -> int:
     return min(max(elements // 1024, 1), 16)
 
 
+def _fits_ranges(step: Pass) -> bool:
+    """The small second pass of a scale that spans rows. Its width follows the row count."""
+    return not step.sink and step.code[-1].kind == "fit"
+
+
 def choose_tile(step: Pass) -> Tile:
     kinds = {instruction.kind for instruction in step.code}
     columns, blocks = max(next_power_of_two(step.block), 2), next_power_of_two(-(-step.width // step.block))
     if kinds.intersection(NORMS) and columns <= TILE_WIDTH:
         rows = max(1, 1024 // (blocks * columns))
         return Tile(rows, blocks, columns, _warps(rows * blocks * columns))
-    if "fit" in kinds and not step.sink:  # The second pass over ranges, whose width follows the row count.
+    if _fits_ranges(step):
         return Tile(1, 1, 2048, 4, loops=True) if step.flat else Tile(4, 1, 256, 4, loops=True)
     if kinds.intersection(NORMS + BLOCK_REDUCTIONS):
         if step.flat or columns > TILE_WIDTH:
@@ -167,7 +172,7 @@ def describe(step: Pass, capability: int, tile: Tile | None = None) -> Launch:
     blocked = step.block != step.width or (step.flat and step.code != () and step.code[-1].kind == "range")
     width = step.width + -step.width % 16 if step.flat else step.width
     block = step.block if blocked else width
-    align = gcd(width, block, 16, tile.columns)
+    align = 1 if _fits_ranges(step) else gcd(width, block, 16, tile.columns)
     arguments = _Arguments(step, align, capability)
     steps = tuple(arguments.step(each, index == 0 and not step.flat) for index, each in enumerate(step.code))
     chunked = not any(each.is_norm or each.is_range for each in steps) and (step.flat or block > tile.columns)

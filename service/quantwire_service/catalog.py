@@ -4,15 +4,14 @@ from typing import Any, NamedTuple
 
 from quantwire_kernels.backend import Backend
 from quantwire_kernels.planner import make_plan
-from quantwire_protocol.call import freeze, separate
 from quantwire_protocol.codecs import inference
 from quantwire_protocol.codecs.document import MAX_BATCH_ITEMS
-from quantwire_protocol.codecs.text import tensor_reader
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.ops import MAX_STEPS, OPS, Op
 from quantwire_protocol.tensor import Spec
 from quantwire_protocol.values import MAX_JSON_BYTES
 from quantwire_service.pipelines import ANY_SIZE, Pipeline
+from quantwire_service.samples import example_call
 from quantwire_service.settings import Settings
 
 
@@ -88,11 +87,8 @@ class Model(NamedTuple):
 
 def _op_model(op: type[Op]) -> Model:
     """An op takes many dtypes and ranks, and the protocol can state one: that of the op's example."""
-    arguments = dict(op.example)
-    tensors = separate(op.op, arguments, tensor_reader({}))
-    plan = make_plan(
-        op.op, freeze(arguments), {path: each.spec for path, each in tensors.items()}, Backend.operand_dtypes
-    )
+    _, arguments, tensors, _ = example_call(op)
+    plan = make_plan(op.op, arguments, {path: each.spec for path, each in tensors.items()}, Backend.operand_dtypes)
     outputs = {name: Spec(spec.dtype, (ANY_SIZE,) * len(spec.shape)) for name, spec, _ in plan.outputs}
     inputs = {"x": Spec(tensors["x"].dtype, (ANY_SIZE, ANY_SIZE))}
     return Model(op.op, inputs | dict.fromkeys(op.tensor_arguments, Spec("float32", (ANY_SIZE,))), outputs)

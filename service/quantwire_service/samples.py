@@ -1,12 +1,15 @@
 """Calls of every op on made-up data: for warm-up, `--check` and the benchmarks."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from quantwire_protocol.call import Call, freeze, separate
+from quantwire_protocol.codecs.text import tensor_reader
 from quantwire_protocol.dtypes import INTEGERS, LIMITS, NUMPY
+from quantwire_protocol.ops import Op
 from quantwire_protocol.tensor import Shape, Tensor
 
 
@@ -24,6 +27,12 @@ def make_call(op: str, **arguments: Any) -> Call:
         arguments["steps"] = [dict(step) for step in arguments["steps"]]
     tensors = separate(op, arguments, Tensor.from_numpy)
     return Call(op, freeze(arguments), tensors)
+
+
+def example_call(op: type[Op]) -> Call:
+    arguments = deepcopy(op.example)
+    tensors = separate(op.op, arguments, tensor_reader({}))
+    return Call(op.op, freeze(arguments), tensors)
 
 
 def sample_arguments(

@@ -15,10 +15,11 @@ from quantwire_kernels.plan import NORMS
 from quantwire_protocol.call import Call
 from quantwire_protocol.dtypes import INTEGERS, epsilon
 from quantwire_protocol.errors import QuantwireError, show
+from quantwire_protocol.ops import OPS
 from quantwire_protocol.tensor import Tensor
 from quantwire_service.engine import Engine
 from quantwire_service.pipelines import Pipeline
-from quantwire_service.samples import make_call, random_array, sample_calls
+from quantwire_service.samples import example_call, make_call, random_array, sample_calls
 from quantwire_service.settings import StartError
 
 log = logging.getLogger("quantwire")
@@ -88,7 +89,7 @@ def _warm_pipelines(engine: Engine, reference: Engine) -> None:
 
 
 def warm_calls(widths: tuple[int, ...] = COMMON_WIDTHS) -> list[tuple[str, Call]]:
-    calls: list[tuple[str, Call]] = []
+    calls = [(name, example_call(op)) for name, op in OPS.items()]
     for width, dtype in product(widths, COMMON_DTYPES):
         calls += sample_calls(3, width, dtype).items()
         # With one row, a scale for each row is one scale for the tensor, and that is another kernel.

@@ -94,12 +94,12 @@ async def respond(scope: Scope, send: Send, status: int, reply: Reply, request_i
     """Returns the size of the body, once all but its last few kilobytes have left this process."""
     size = sum(map(len, reply.parts))
     headers: Headers = [*reply.headers, (b"content-length", b"%d" % size), (b"x-request-id", request_id)]
-    at_once = status == 200 and size <= JOIN_BYTES and (scope.get("extensions") or {}).get(SHORT_REPLY)
-    if at_once and at_once(headers, reply.parts):
+    at_once = (scope.get("extensions") or {}).get(SHORT_REPLY)
+    if at_once and status == 200 and size <= JOIN_BYTES and at_once(headers, reply.parts):
         return size
     await send({"type": "http.response.start", "status": status, "headers": headers})
     pending = reply.parts
-    if size > JOIN_BYTES:
+    if at_once and size > JOIN_BYTES:  # Our connection takes views; ASGI at large, such as Ray's, wants bytes.
         pending, waiting = [], 0
         for part in reply.parts:
             if waiting and waiting + len(part) > JOIN_BYTES:

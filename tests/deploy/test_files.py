@@ -1,0 +1,54 @@
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from quantwire_service.pipelines import load_pipelines
+from quantwire_service.server import DRAIN_SECONDS, LAME_DUCK_SECONDS
+from tests.support.server import ROOT, environment
+
+pytestmark = pytest.mark.deploy
+TOOLS = ROOT / ".scratch" / "tools" / "bin"
+
+
+def compose(file, **variables):
+    command = [TOOLS / "docker-compose", "-f", file, "config", "--format", "json"]
+    return subprocess.run(command, cwd=ROOT, env=environment(**variables), capture_output=True, text=True)
+
+
+def test_hadolint():
+    subprocess.run([TOOLS / "hadolint", "Dockerfile"], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "devices"),
+    [
+        ("docker-compose.yml", ["cuda"]),
+        ("deploy/compose.cpu.yml", ["cpu"]),
+        ("deploy/compose.multi-gpu.yml", ["cuda"] * 2),
+    ],
+)
+def test_compose(file, devices):
+    assert "set it to the key that callers must send" in compose(file).stderr
+    finished = compose(file, QUANTWIRE_API_KEY="key")
+    assert finished.returncode == 0, finished.stderr
+    servers = [each for each in json.loads(finished.stdout)["services"].values() if "build" in each]
+    assert [each["environment"]["QUANTWIRE_DEVICE"] for each in servers] == devices
+    for server, device in zip(servers, devices, strict=True):
+        mounts = {volume["target"]: volume["source"] for volume in server["volumes"]}
+        assert mounts == {"/cache": "cache", "/pipelines": str(ROOT / "deploy" / "pipelines")}
+        assert server["read_only"] and server["restart"] and server["build"]["context"] == str(ROOT)
+        assert int(server["stop_grace_period"].rstrip("s")) > DRAIN_SECONDS + LAME_DUCK_SECONDS
+        assert ("nvidia" in str(server.get("deploy"))) == (device == "cuda")
+    assert load_pipelines(ROOT / "deploy" / "pipelines" / "pipelines.yaml") == {}
+
+
+def test_the_manifests_probes_name_routes_that_need_no_key():
+    deployment, _ = yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert {each["httpGet"]["path"] for name, each in container.items() if name.endswith("Probe")} == {
+        "/healthz",
+        "/readyz",
+    }
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == 1

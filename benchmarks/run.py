@@ -1,0 +1,8 @@
+"""`make bench`: every CPU benchmark, each in a process of its own, then the tables and the chart."""
+
+import subprocess
+import sys
+
+if __name__ == "__main__":
+    for name in [*(sys.argv[1:] or ["servers", "kernels", "sweep", "files", "soak"]), "report"]:
+        subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

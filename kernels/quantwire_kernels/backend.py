@@ -47,5 +47,8 @@ class Backend(ABC):
     def synchronize(self) -> None:  # noqa: B027 (a CPU program has finished when it returns)
         """Waits for every program started so far."""
 
+    def trim(self, keep: int) -> None:  # noqa: B027 (malloc does this for ordinary memory)
+        """Gives back host memory that is cached for `allocate`, if there is more of it than `keep` bytes."""
+
     def footprint(self, plan: Plan) -> int:
         return plan.output_bytes + plan.scratch_bytes + max(map(self.working_bytes, plan.passes), default=0)

@@ -46,6 +46,11 @@ class ReferenceBackend(Backend):
         self._resident[id(data)] = data, self._upload(data)
         self.synchronize()
 
+    def trim(self, keep: int) -> None:
+        # Torch keeps freed pinned blocks for each size apart, and never lets go of them by itself.
+        if self._is_cuda and torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) > keep:
+            torch._C._host_emptyCache()
+
     def synchronize(self) -> None:
         try:
             if self._is_cuda:

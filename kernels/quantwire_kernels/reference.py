@@ -21,11 +21,7 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable", UserW
 
 
 def wrap(data: Bytes) -> torch.Tensor:
-    """The same bytes as a torch tensor, or a copy where torch could not read wider types from them."""
-    if not len(data):
-        return torch.empty(0, dtype=torch.uint8)
-    tensor = torch.from_numpy(data)
-    return tensor.clone() if tensor.data_ptr() % 8 else tensor
+    return torch.from_numpy(data) if len(data) else torch.empty(0, dtype=torch.uint8)
 
 
 def working_bytes(step: Pass) -> int:
@@ -43,6 +39,8 @@ def _decoded(dtype: str, device: torch.device) -> torch.Tensor:
 def _raw(buffer: Buffer, spaces: Spaces) -> torch.Tensor:
     """The buffer's elements, or its bytes if they are 4-bit."""
     data = spaces[buffer.space][buffer.offset : buffer.stop]
+    if data.data_ptr() % max(BITS[buffer.dtype] // 8, 1):  # Only an input can be out of alignment.
+        data = data.clone()
     return data if BITS[buffer.dtype] == 4 else data.view(getattr(torch, buffer.dtype))
 
 

@@ -34,8 +34,8 @@ def test_a_long_chain_reuses_its_scratch():
     assert plan.scratch_bytes == 2 * x.nbytes
 
 
-@pytest.mark.parametrize("width", [96, 20_000])
-@pytest.mark.parametrize("last", [{}, {"block_size": 32}])
+@pytest.mark.parametrize("width", [96, 8192, 20_000])
+@pytest.mark.parametrize("last", [{}, {"block_size": 32}, {"block_size": 4}])
 def test_a_fused_norm_agrees_with_its_steps(local, width, last):
     *_, (_, _, arguments) = sample_arguments(3, width, "float32")
     x, steps = (arguments["x"], [*arguments["steps"][:3], {"op": "rms_norm"}, {"op": "dynamic_quantize", **last}])

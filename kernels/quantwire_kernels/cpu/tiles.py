@@ -202,7 +202,7 @@ def _reduce(head: Any, steps: Any, index: int, spaces: Any, workspace: Any, tile
         first, per_row = tile.column // head.block, (tile.width + head.block - 1) // head.block
         symmetric = step.opcode == encoding.FIT and step.results == 1
         count = tile.rows * per_row
-        if head.block < SHORT // 2 and tile.width % head.block == 0:
+        if head.block < SHORT // 2 and tile.width % head.block == 0 and count * head.block <= 2 * encoding.TILE:
             narrow.ranges(rows, workspace.spare, count, head.block, symmetric, stats)
         else:
             reductions.ranges(rows, tile.rows, tile.width, head.block, symmetric, stats.view(np.uint32))

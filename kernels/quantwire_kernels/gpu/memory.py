@@ -133,5 +133,5 @@ def store_operand(
 ) -> None:
     index, exists = _index(words, tile, OPERAND)
     index, values = tl.broadcast(index, values)
-    at = pointer(addresses, OPERAND.address, OPERAND.format) + index + SHIFT
+    at = pointer(addresses, OPERAND.address, OPERAND.format) + (index + SHIFT)
     tl.store(at, values, exists & (tile[0] < word(words, ROWS)))

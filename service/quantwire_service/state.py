@@ -52,7 +52,7 @@ class State:
         memory.return_freed_memory()
         if self.phase == "warming":
             self.phase = "ready"
-            log.info("ready")
+            log.info("ready, with %d pipelines", len(self.pipelines))
 
     def drain(self) -> None:
         if self.phase != "failed":
@@ -90,4 +90,6 @@ class State:
             calls, before = self.metrics.calls, calls
             quiet = quiet + 1 if calls == before and not self.budget.held else 0
             if quiet == IDLE_SECONDS:
-                await asyncio.get_running_loop().run_in_executor(self.codec_pool, memory.return_freed_memory)
+                await asyncio.to_thread(memory.return_freed_memory)
+            if self.phase == "ready" and self.device != "cpu":
+                await asyncio.to_thread(self.engine.backend.trim, 0 if quiet == IDLE_SECONDS else 2 * self.budget.limit)

@@ -222,3 +222,8 @@ def test_the_sdk_finds_ragged_rows_across_its_pieces(qw, monkeypatch):
     assert qw.table("scale", pa.table({"x": [[1.0], None, [2]]}), scale=2)["x"].to_pylist() == [[2], None, [4]]
     with pytest.raises(ArgumentError, match=r"row 2 .* has 2 values"):
         qw.table("scale", pa.table({"x": [[1.0], None, [2, 3]]}))
+
+
+def test_a_pandas_index_of_consecutive_ids_is_kept(qw):
+    frame = pd.DataFrame({0: [[1.0], [2.0]]}, pd.RangeIndex(100, 102, name="id"))
+    assert qw.table("scale", frame, column=0, scale=2).to_pydict() == {"0": [[2], [4]], "id": [100, 101]}

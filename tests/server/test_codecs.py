@@ -137,3 +137,11 @@ def test_any_value_in_any_place_never_gets_a_500(server, codec):
                 server.http.post(VALID[codec][0], content=body, headers=BINARY if codec == "binary" else {})
             )
         node[key] = kept
+
+
+def test_what_batch_items_share_stays_one_array():
+    placed = {"dtype": "float32", "shape": [2, 4], "offset": 0}
+    body = framed({"batch": [{"x": placed}] * 3, "weight": placed}, X.tobytes())
+    with pytest.raises(StopIteration) as finished:
+        next(binary.decode(Request("layer_norm", np.frombuffer(body, np.uint8), {})))
+    assert len({id(call.tensors["weight"].data) for call in finished.value.value.calls}) == 1

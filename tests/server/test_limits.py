@@ -3,10 +3,12 @@
 import gzip
 import http.client
 import random
+import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -228,3 +230,49 @@ def test_the_request_id_is_returned_and_logged(server):
     assert reply.headers["x-request-id"] == "trace-7" and "id=trace-7 op='scale' status=400" in server.log
     made = {server.http.get("/healthz", headers={"X-Request-Id": "a b"}).headers["x-request-id"] for _ in range(2)}
     assert len(made) == 2 and "a b" not in made
+
+
+def test_unaligned_operands_are_not_all_copied_at_once(server):
+    placed = {"dtype": "float64", "shape": [MIB // 2], "offset": 1}
+    steps = [{"op": "per_channel_scale", "scales": placed}] * 32
+    status = Path(f"/proc/{server.process.pid}/status")
+    status.with_name("clear_refs").write_text("5")  # Resets the peak.
+    before = int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1])
+    body = framed({"x": placed, "steps": steps}, b"." + np.ones(MIB // 2).tobytes())
+    assert server.http.post("/v1/ops/chain", content=body, headers=BINARY).status_code == 200
+    assert int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) - before < 64 * 1024
+
+
+def test_pipelined_calls_are_answered_in_order_and_their_depth_is_bounded(server):
+    xs = [values("float32", 100_000 if seed % 20 == 0 else 1000, seed) for seed in range(100)]
+    requests = b"".join(http_head("/v1/ops/scale", len(body), BINARY | KEY) + body for body in map(binary_body, xs))
+    with server.connect() as connection, ThreadPoolExecutor() as pool, connection.makefile("rb") as replies:
+        pool.submit(connection.sendall, requests)
+        for x in xs:
+            assert b" 200 " in replies.readline()
+            assert unframed(replies.read(int(http.client.parse_headers(replies)["content-length"])))[1] == x.tobytes()
+    with server.connect() as connection, pytest.raises(ConnectionError):
+        for _ in range(100):
+            connection.sendall(b"GET /healthz HTTP/1.1\r\n\r\n" * 10_000)
+
+
+def test_a_trickle_is_cut_off_while_steady_slow_callers_are_not(server):
+    x = values("float32", 2 * MIB)
+    with server.connect() as trickle, server.connect() as chunked, slow_reader(server, x) as reader:
+        trickle.sendall(http_head("/v1/ops/scale", 4 * MIB, BINARY | KEY))
+        head = b"POST /v1/ops/scale HTTP/1.1\r\nAuthorization: Bearer old-key\r\nTransfer-Encoding: chunked\r\n\r\n"
+        chunked.sendall(head + b'a\r\n{"x": [1]}\r\n')
+        time.sleep(0.1)
+        chunked.sendall(b"0\r\n\r\n")
+        assert read_reply(chunked)[0] == 200
+        reply, read = http.client.HTTPResponse(reader), b""
+        reply.begin()
+        with pytest.raises(ConnectionError):
+            for _ in range(200):
+                trickle.sendall(b"a")
+                read += reply.read(16 << 10)
+                time.sleep(0.1)
+        time.sleep(1)
+        assert unframed(read + reply.read())[1] == (x * 2).tobytes()
+        chunked.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
+        assert read_reply(chunked)[0] == 200

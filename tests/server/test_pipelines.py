@@ -50,6 +50,7 @@ def test_yaml_as_people_save_it(tmp_path, saved):
         ("  tensors: model.safetensors\n", "", "no tensors file"),
         ("384", "512", r"'embed_int8': step 0 \(layer_norm\): weight has shape \[384\]; expected \[512\]"),
         ("dtype: int8", "dtpye: int8", r"'embed_int8': step 1 \(dynamic_quantize\): unknown argument 'dtpye'"),
+        ("1e-5", "2020-13-01", "epsilon is '2020-13-01'; expected a finite number"),
         ("steps", "stpes", "expected input, steps"),
         ("embed_int8", "scale", "not an op's"),
         ("embed_int8:", "embed_int8: 1\nembed_int8:", "appears twice"),
@@ -67,3 +68,9 @@ def test_a_stored_scale_of_zero_stops_the_start(tmp_path):
     finished = subprocess.run([*SERVER, *flags], env=environment(), capture_output=True, text=True, timeout=120)
     assert finished.returncode == 1
     assert "pipeline 'zero': step 0 (quantize_linear): scale holds 0.0" in finished.stderr
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("-.5", -0.5), ("010", 10), ("1E3", 1000), ("+2.", 2)])
+def test_numbers_as_people_type_them(tmp_path, typed, meant):
+    text = f"mine:\n  input: {{dtype: float32, shape: [1]}}\n  steps: [{{op: scale, scale: {typed}}}]"
+    assert load_pipelines(write_pipelines(tmp_path, text))["mine"].arguments["steps"][0]["scale"] == meant

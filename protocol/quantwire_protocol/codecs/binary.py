@@ -1,7 +1,8 @@
 """The binary encoding: the JSON's length as a uint64, the JSON, then the raw bytes that it points into."""
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import to_json
 
@@ -21,6 +22,7 @@ from quantwire_protocol.errors import MalformedError, show
 from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
 from quantwire_protocol.values import PARSED_BYTES_PER_JSON_BYTE, load_object, require_short_json
 
+Key = TypeVar("Key")
 ALIGNMENT = 64
 _HEADERS = [(b"content-type", BINARY.encode())]
 
@@ -37,7 +39,7 @@ class Span(NamedTuple):
 Placed = dict[str, Span | Tensor]
 
 
-def cut(placed: Placed, payload: Bytes) -> Tensors:
+def cut(placed: Mapping[Key, Span | Tensor], payload: Bytes) -> dict[Key, Tensor]:
     return {
         name: Tensor(at[0], at[1], payload[at.start : at.stop]) if isinstance(at, Span) else at
         for name, at in placed.items()
@@ -103,7 +105,11 @@ def _read(op: str, body: Bytes, size: int) -> tuple[_Header, list[Tensors]]:
         raise MalformedError(
             f"found {len(payload)} bytes after the JSON; its dtypes, shapes and offsets take {header.stop}"
         )
-    return header, [cut(placed, payload) for placed in header.calls]
+    if not header.is_batch:
+        return header, [cut(header.calls[0], payload)]
+    # What items share stays one object, so that a device uploads it once.
+    distinct = cut({id(at): at for placed in header.calls for at in placed.values()}, payload)
+    return header, [{name: distinct[id(at)] for name, at in placed.items()} for placed in header.calls]
 
 
 def _padded_ends(stop: int, header_size: int) -> tuple[int, ...]:

@@ -49,7 +49,9 @@ def like(example: object, tensor: Tensor) -> Any:
     return torch.from_numpy(tensor.data).view(dtype).view(tensor.shape).to(device)
 
 
-def require_writable(out: object) -> None:
+def require_writable(out: Any) -> None:
+    if _is_torch(out) and any(size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)):
+        raise ArgumentError("out is expanded, so its elements share memory; expected a writable tensor")
     if not (_is_torch(out) or (isinstance(out, np.ndarray) and out.flags.writeable)):
         raise ArgumentError(
             f"out is {'read-only' if isinstance(out, np.ndarray) else show(out)}; expected a writable array"

@@ -16,9 +16,10 @@ from rich.table import Table
 
 from quantwire.apply.job import Job
 from quantwire.apply.npy_files import apply_npy
+from quantwire.apply.parquet_files import apply_parquet
 from quantwire.apply.safetensors_files import apply_safetensors
 from quantwire.apply.stored import read_reference
-from quantwire.apply.table_files import apply_arrow, apply_parquet
+from quantwire.apply.table_files import apply_arrow
 from quantwire.client import DEFAULT_URL, Client
 from quantwire_protocol.errors import ArgumentError, AuthError, QuantwireError, TransportError, show
 from quantwire_protocol.values import literal
@@ -63,6 +64,8 @@ def _arguments(settings: list[str]) -> dict[str, Any]:
     arguments = {}
     for setting in settings:
         name, equals, value = (part.strip() for part in setting.partition("="))
+        if name == "column":
+            raise ArgumentError("column is not an argument of an op; give it as --column")
         if not equals or name in arguments or name in ("op", "out", "x"):
             raise ArgumentError(f"cannot use --set {show(setting)}; expected NAME=VALUE, once for each argument")
         arguments[name] = _with_files(_with_files(literal(value)))
@@ -105,7 +108,7 @@ def apply(
             job.publish()
         except (pa.ArrowException, json.JSONDecodeError) as error:
             raise ArgumentError(
-                f"cannot convert {source}; check that it is a whole {source.suffix} file: {error}"
+                f"cannot convert {source}; check that it is a whole {source.suffix} file of known types: {error}"
             ) from None
         finally:
             job.discard()

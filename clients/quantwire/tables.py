@@ -1,5 +1,6 @@
 """Runs an op over a table's column. Only the columns that the op reads travel, in pieces that the server takes."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,10 +19,17 @@ PIECE_BYTES = 32 << 20
 
 
 def as_table(data: Any) -> pa.Table:
+    pandas = sys.modules.get("pandas")
     try:
+        if pandas and isinstance(data, pandas.DataFrame):
+            # pyarrow would keep a run of consecutive ids only in the metadata, which the result does not carry.
+            plain_index = data.index.name is None and data.index.equals(pandas.RangeIndex(len(data)))
+            return pa.Table.from_pandas(data, preserve_index=not plain_index)
         return data if isinstance(data, pa.Table) else pa.table(data)
     except (pa.ArrowException, TypeError, ValueError) as error:
-        raise ArgumentError(f"expected a pyarrow, Polars or pandas table: {error}") from None
+        raise ArgumentError(
+            f"pyarrow cannot read this {type(data).__name__} as a table (collect a lazy frame first): {error}"
+        ) from None
 
 
 class TableCall:
@@ -29,7 +37,7 @@ class TableCall:
 
     def __init__(self, op: str, schema: pa.Schema, column: str | None, arguments: Mapping[str, Any]) -> None:
         self._path = op_path(op)
-        self._index = columns.find(schema, column)
+        self._index = columns.find(schema, None if column is None else str(column))
         stored = load_object((schema.metadata or {}).get(ARGUMENTS_KEY, b"{}"))
         document = {**stored, **arrays.plain(op, arguments), "column": schema.names[self._index]}
         self._metadata = {ARGUMENTS_KEY: b"".join(write_document(document, text.Writer()))}

@@ -138,6 +138,7 @@ def test_batch(qw):
         (lambda qw: qw.scale(X.astype(np.complex64)), ArgumentError),
         (lambda qw: qw.scale(torch.ones(2, dtype=torch.bool)), ArgumentError),
         (lambda qw: qw.scale(X, object()), ArgumentError),
+        (lambda qw: qw.scale(X, out=torch.zeros(10).expand(6, 10)), ArgumentError),
         (lambda qw: qw.scale(None), ArgumentError),
         (lambda qw: qw.dequantize(X, zero_point=1), ArgumentError),
         (lambda qw: qw.batch("scale", [X]), ArgumentError),

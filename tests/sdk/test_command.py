@@ -5,7 +5,9 @@ import os
 import pty
 import subprocess
 import sys
+from datetime import datetime
 
+import duckdb
 import ml_dtypes
 import numpy as np
 import pandas as pd
@@ -147,6 +149,10 @@ def test_safetensors_gains_further_outputs(command, qw, tmp_path):
         ("apply scale in.parquet -o out.npy", "of IN's kind"),
         ("apply scale in.parquet -o gone/out.parquet", "cannot write"),
         ("apply scale in.parquet -o out.parquet --set scale", "NAME=VALUE"),
+        ("apply scale in.parquet -o out.parquet --set column=ragged", "give it as --column"),
+        ("apply scale interval.parquet -o interval.parquet", "column 'wait' back with its type, Interval"),
+        ("apply scale cut.arrows -o out.arrows", "cut off"),
+        ("apply scale nameless.npy -o out.npy", "say which with x_dtype"),
         ("apply scael in.parquet -o out.parquet", "expected one of scale"),
         ("apply scale cut.parquet -o out.parquet", "whole .parquet file"),
         ("apply dynamic_quantize a_scale.npy -o a.npy", "would overwrite"),
@@ -157,6 +163,9 @@ def test_a_failure_is_one_line_and_changes_no_file(command, tmp_path, line, mess
     pq.write_table(pa.table({"x": fixed_lists(last_is_nan), "ragged": [*X[:-1], X[0, :1]]}), tmp_path / "in.parquet")
     (tmp_path / "cut.parquet").write_bytes((tmp_path / "in.parquet").read_bytes()[:-9])
     np.save(tmp_path / "a_scale.npy", X)
+    np.save(tmp_path / "nameless.npy", X.astype(ml_dtypes.float8_e4m3fn))
+    (tmp_path / "cut.arrows").write_bytes(arrow_body(pa.table({"x": [1.0]}))[:-8])
+    duckdb.sql("SELECT 1.0::FLOAT AS x, INTERVAL 1 DAY AS wait").write_parquet(str(tmp_path / "interval.parquet"))
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     (printed,) = command(line.format(port=free_port()), fails=True).splitlines()
     assert message in printed
@@ -170,3 +179,27 @@ def test_a_terminal_gets_a_progress_bar(command, tmp_path, monkeypatch):
     command("apply scale in.npy -o out.npy", stderr=terminal)
     assert "━" in os.read(screen, 1 << 16).decode(errors="ignore")
     os.close(screen), os.close(terminal)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "float8_e4m3fn", "float8_e5m2"])
+def test_npy_as_numpy_saves_narrow_arrays(command, tmp_path, dtype):
+    np.save(tmp_path / "in.npy", np.int8([1, -2, 3]).astype(oracle.dtype_of(dtype)))
+    command(f"apply dequantize_linear in.npy -o out.npy --set scale=2 --set x_dtype={dtype}")
+    assert np.load(tmp_path / "out.npy").tolist() == [2, -4, 6]
+
+
+@pytest.mark.parametrize(("unit", "moment"), [("us", datetime(9999, 12, 31)), ("ns", 1_700_000_000_123_456_789)])
+def test_sparks_timestamps_pass_through(command, tmp_path, unit, moment):
+    table = pa.table({"x": [1.0], "at": pa.array([moment], pa.timestamp(unit))})
+    pq.write_table(table, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    command("apply scale a.parquet -o a.parquet")
+    assert pq.read_table(tmp_path / "a.parquet", coerce_int96_timestamp_unit=unit).equals(table)
+    assert pq.read_metadata(tmp_path / "a.parquet").schema.column(1).physical_type == "INT96"
+
+
+def test_an_arrow_files_footer_metadata_is_kept(command, tmp_path):
+    table = pa.table({"x": [1.0]})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema, metadata={"mine": "kept"}) as writer:
+        writer.write_table(table)
+    command("apply scale a.arrow -o a.arrow")
+    assert pa.ipc.open_file(tmp_path / "a.arrow").metadata == {b"mine": b"kept"}

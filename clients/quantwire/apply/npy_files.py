@@ -28,7 +28,7 @@ def apply_npy(job: Job) -> None:
     shapes: dict[str, tuple[int, ...]] = {}
     with ExitStack() as stack:
         files = {"y": stack.enter_context(job.draft(job.target).open("wb"))}
-        for outputs in results(job, open_npy(job.source), no_sibling, 1):
+        for outputs in results(job, open_npy(job.source, job.arguments.get("x_dtype")), no_sibling, 1):
             for name, result in outputs.items():
                 tensor = result
                 if NUMPY[result.dtype].type.__module__ != "numpy":

@@ -72,6 +72,8 @@ def apply_safetensors(job: Job) -> None:
                 if x.dtype not in FLOATS or job.op != "dequantize_linear":
                     raise
                 skipped.append(error)
+            except ArgumentError as error:
+                raise error.within(f"tensor {show(name)}") from None
         if len(skipped) == len(names):
             raise skipped[0]
         if skipped:

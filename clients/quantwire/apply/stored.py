@@ -1,15 +1,18 @@
 """A tensor that lies in a file, and is read a range of rows at a time."""
 
+import ast
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from quantwire_protocol import safetensors
-from quantwire_protocol.dtypes import BITS, byte_size
+from quantwire_protocol.dtypes import BITS, NUMPY, byte_size
 from quantwire_protocol.errors import ArgumentError, MalformedError, QuantwireError, show
 from quantwire_protocol.tensor import Shape, Spec, Tensor
+
+_MAX_HEADER_BYTES = 10_000
 
 
 class Stored(NamedTuple):
@@ -17,16 +20,18 @@ class Stored(NamedTuple):
     start: int
     dtype: str
     shape: Shape
-    is_npy: bool = False
+    element: np.dtype[Any] | None = None
+    """Set for a .npy file, which has any byte order and does not pack 4-bit values."""
+    order: Literal["C", "F"] = "C"
 
     @property
     def spec(self) -> Spec:
         return Spec(self.dtype, self.shape)
 
     def read(self, rows: slice | None = None) -> np.ndarray:
-        if self.is_npy:
+        if self.element is not None:
             # Mapped anew each time, so that pages already sent leave this process.
-            array = _map_npy(self.path)
+            array = np.ndarray(self.shape, self.element, np.memmap(self.path, mode="r"), self.start, order=self.order)
             return np.array(array if rows is None else array[rows], order="C")
         first, stop, _ = (rows or slice(None)).indices(self.shape[0] if self.shape else 1)
         per_row = prod(self.shape[1:])
@@ -36,19 +41,24 @@ class Stored(NamedTuple):
         return Tensor(self.dtype, shape, data).to_numpy()
 
 
-def _map_npy(path: Path) -> np.ndarray:
+def open_npy(path: Path, x_dtype: object = None) -> Stored:
+    """NumPy's own reader fails on e5m2, and shows the other ml_dtypes types as nameless bytes."""
     try:
-        array = np.lib.format.open_memmap(path, "r")
-    except ValueError as error:
+        with path.open("rb") as file:
+            major, _ = np.lib.format.read_magic(file)
+            size = int.from_bytes(file.read(2 if major == 1 else 4), "little")
+            header, start = ast.literal_eval(file.read(min(size, _MAX_HEADER_BYTES)).decode("latin-1")), file.tell()
+        kind = str(header["descr"])[1:]
+        if kind == "V1" and BITS.get(str(x_dtype), 16) > 8:
+            raise ArgumentError(f"{path} holds a one-byte type that .npy does not name; say which with x_dtype")
+        named = {"V1": str(x_dtype), "V2": "bfloat16", "f1": "float8_e5m2"}.get(kind)
+        element = NUMPY[named] if named else np.dtype(header["descr"])
+        spec = Spec.parse(Tensor.from_numpy(np.empty(0, element)).dtype, header["shape"])
+        if path.stat().st_size < start + prod(spec.shape) * element.itemsize:
+            raise ValueError("it is cut off")
+    except (ValueError, SyntaxError, KeyError, TypeError) as error:
         raise MalformedError(f"{path} is not a whole .npy file of numbers: {error}") from None
-    # NumPy saves ml_dtypes' types as nameless bytes; x_dtype says which they are.
-    nameless = array.dtype.kind == "V" and not array.dtype.names and array.itemsize <= 2
-    return array.view(f"u{array.itemsize}") if nameless else array
-
-
-def open_npy(path: Path) -> Stored:
-    array = _map_npy(path)
-    return Stored(path, 0, Tensor.from_numpy(np.empty(0, array.dtype)).dtype, array.shape, is_npy=True)
+    return Stored(path, start, *spec, element, "F" if header.get("fortran_order") else "C")
 
 
 def in_safetensors(path: Path, name: str, entry: safetensors.Entry) -> Stored:

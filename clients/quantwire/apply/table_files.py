@@ -1,4 +1,4 @@
-"""Parquet and Arrow files."""
+"""Files of tables, and Arrow's own."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from quantwire.apply.job import PIECE_BYTES, Job, overlapped
 from quantwire.tables import TableCall
 from quantwire_protocol.codecs.arrow import columns, ipc
+from quantwire_protocol.errors import MalformedError
 
-_FIRST_ROWS = 16  # Read to learn a row's size in memory, which a compressed file does not tell.
-_MAX_PIECE_ROWS = 1 << 20
+_END = b"\xff" * 4 + bytes(4)
 
 
 def _pieces(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.Table]:
@@ -41,7 +40,7 @@ def _metadata(source: pa.Schema, result: pa.Schema, changed: str) -> dict[bytes,
     return metadata
 
 
-def _stream(
+def stream_table(
     job: Job,
     schema: pa.Schema,
     batches: Iterable[pa.RecordBatch],
@@ -71,32 +70,6 @@ def _stream(
             writer.close()
 
 
-def apply_parquet(job: Job) -> None:
-    # A buffered read, so that a file of one huge row group streams too.
-    with pq.ParquetFile(job.source, buffer_size=1 << 20, pre_buffer=False) as file:
-        metadata = file.metadata
-        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        first = next(file.iter_batches(_FIRST_ROWS), None) if groups else None
-        sizes = [group.total_byte_size // max(group.num_rows, 1) for group in groups]
-        row_bytes = max([1, *sizes, first.nbytes // len(first) if first else 0])
-        batch_rows = min(max(PIECE_BYTES // 4 // row_bytes, 1), _MAX_PIECE_ROWS)
-        codec = groups[0].column(0).compression if groups else "SNAPPY"
-        stored = {key: value for key, value in (metadata.metadata or {}).items() if key != b"ARROW:schema"}
-        schema = file.schema_arrow.with_metadata(stored | (file.schema_arrow.metadata or {}))
-
-        def open_writer(path: Path, result: pa.Schema) -> Any:
-            # Trying a dictionary on a tensor's elements only costs time.
-            plain = [
-                field.name for field in result if not field.type.num_fields and not pa.types.is_floating(field.type)
-            ]
-            return pq.ParquetWriter(
-                path, result, compression=codec.replace("UNCOMPRESSED", "NONE"), use_dictionary=plain
-            )
-
-        batches = file.iter_batches(batch_rows) if groups else ()
-        _stream(job, schema, batches, open_writer, lambda piece: len(piece) / max(metadata.num_rows, 1))
-
-
 def apply_arrow(job: Job) -> None:
     with pa.OSFile(str(job.source)) as file:
         as_file = file.read(len(ipc.MAGIC)) == ipc.MAGIC
@@ -107,6 +80,11 @@ def apply_arrow(job: Job) -> None:
         size = file.size()
 
         def open_writer(path: Path, result: pa.Schema) -> Any:
-            return (pa.ipc.new_file if as_file else pa.ipc.new_stream)(str(path), result, options=options)
+            if as_file:
+                return pa.ipc.new_file(str(path), result, options=options, metadata=reader.metadata)
+            return pa.ipc.new_stream(str(path), result, options=options)
 
-        _stream(job, reader.schema, batches, open_writer, lambda piece: piece.nbytes / size)
+        stream_table(job, reader.schema, batches, open_writer, lambda piece: piece.nbytes / size)
+        # pyarrow takes a stream that stops between two batches, or has another after it, for a whole one.
+        if not as_file and (file.tell() != size or file.read_at(len(_END), size - len(_END)) != _END):
+            raise MalformedError(f"{job.source} is not one whole Arrow stream: it is cut off, or more follows it")

@@ -1,11 +1,14 @@
 """100,000 mixed calls at four times a server's capacity, with errors and aborts; then how time grows with size."""
 
 import argparse
+import itertools
+import logging
 import multiprocessing
 import random
 import socket
 import statistics
 import time
+import timeit
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +18,7 @@ import pyarrow as pa
 
 from benchmarks.timing import interleaved, save
 from quantwire import ArgumentError, Client, UnavailableError
+from quantwire_service.metrics import OpMetrics
 from tests.support.bodies import fixed_lists, http_head
 from tests.support.server import running_server, status_of
 
@@ -100,6 +104,23 @@ def small_beside_large(client, large):
     return {"median": statistics.median(times), "p99": statistics.quantiles(times, n=100)[-1]}
 
 
+def bookkeeping_share(server, client):
+    """What a call does to be counted, named and logged, over the server's CPU time for a 16 KiB call."""
+    process, x, calls = psutil.Process(server.process.pid), np.ones((1, 4096), np.float32), 20_000
+    before = sum(process.cpu_times()[:2])
+    for _ in range(calls):
+        client.layer_norm(x)
+    per_call = (sum(process.cpu_times()[:2]) - before) / calls
+    metrics, log, ids = OpMetrics(), logging.getLogger("quantwire"), itertools.count()
+
+    def bookkeeping():
+        metrics.calls += 1
+        metrics.record(1, 1, 0.0, time.perf_counter() - time.perf_counter())
+        return b": ".join((b"x-request-id", b"0123abcd-%x" % next(ids))), log.isEnabledFor(logging.DEBUG)
+
+    return timeit.timeit(bookkeeping, number=calls) / calls / per_call
+
+
 def growth():
     started = time.monotonic()
     with running_server("--device", "cpu") as server, Client(server.url) as client:
@@ -108,6 +129,7 @@ def growth():
         runs = {"512 MiB": lambda: client.layer_norm(x), "a tenth": lambda: client.layer_norm(x[:3277])}
         return {
             "ready_seconds": ready,
+            "bookkeeping_share": bookkeeping_share(server, client),
             "seconds": interleaved(runs),
             "small_beside_large": small_beside_large(client, x[:1024]),
         }

@@ -1,0 +1,207 @@
+"""Writes the saved results into the docs: each table between its markers, and the chart."""
+
+import json
+import re
+from statistics import median
+
+import matplotlib.pyplot as plt
+
+from benchmarks.timing import RESULTS
+
+ROOT = RESULTS.parents[1]
+SERVERS = {
+    "quantwire": "Quantwire",
+    "triton": "NVIDIA Triton server",
+    "mosec": "mosec",
+    "fastapi": "Plain FastAPI",
+    "echo": "Socket echo (the limit)",
+}
+INTERFACES = {
+    "base64": "SDK, base64",
+    "arrow": "SDK, `table`",
+    "v2": "`/v2` binary, `http.client`",
+    "tritonclient": "`/v2`, `tritonclient`",
+}
+PEERS = ("eager", "compiled", "onnxruntime")
+
+
+def load(name):
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def table(head, rows):
+    lines = [head, ["---", *["---:"] * (len(head) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def times(ratio):
+    return f"{ratio:.1f}×" if ratio >= 2 else f"{ratio:.2f}×"
+
+
+def ratio(row, peer, ours="quantwire"):
+    """How many times as long the peer takes."""
+    return row["seconds"][peer]["median"] / row["seconds"][ours]["median"]
+
+
+def fastest_peer(row):
+    return min(ratio(row, peer) for peer in PEERS if peer in row["seconds"])
+
+
+def server_tables():
+    results = load("servers")
+    sizes = results["sizes"]
+    names = [row["size"] for row in sizes]
+    rates = [row["calls_per_second"] for row in sizes]
+    latency = [
+        [label, *(figure(row["seconds"][name]["median"] * 1e3) for row in sizes)] for name, label in SERVERS.items()
+    ]
+    batch = results["batch"]
+    return {
+        "headline": table(
+            ["Against tuned NVIDIA Triton server", *names],
+            [
+                ["Latency of a call", *(f"{times(ratio(row, 'triton'))} better" for row in sizes)],
+                ["Calls a second", *(f"{times(each['quantwire'] / each['triton'])} more" for each in rates)],
+            ],
+        ),
+        "latency": table(["Latency, ms", *names], latency),
+        "rates": table(
+            ["Calls a second", *names],
+            [[label, *(figure(each[name]) for each in rates)] for name, label in SERVERS.items()],
+        ),
+        "interfaces": table(
+            ["Time beside the SDK's binary call", *names],
+            [[label, *(times(ratio(row, f"quantwire {name}")) for row in sizes)] for name, label in INTERFACES.items()],
+        ),
+        "batch": f"256 tensors of `[1, 384]` take {figure(batch['batch']['median'] * 1e3)} ms as one batch, and "
+        f"{times(batch['calls']['median'] / batch['batch']['median'])} as long as 256 calls.",
+    }
+
+
+def kernel_tables():
+    results = load("kernels")
+    tables = {}
+    for dtype in ("float32", "bfloat16"):
+        by_label = {}
+        for row in results["rows"]:
+            if row["dtype"] == dtype:
+                by_label.setdefault(row["label"], []).append(row)
+        rows = [
+            [
+                label,
+                *(
+                    f"{figure(each['seconds']['quantwire']['median'] * 1e6)} ({times(fastest_peer(each))})"
+                    for each in sized
+                ),
+                f"{ratio(sized[-1], 'copy'):.0%}",
+            ]
+            for label, sized in by_label.items()
+        ]
+        tables[f"kernels {dtype}"] = table(
+            [dtype, *(f"{each['shape'][0]} × 4096" for each in by_label["scale"]), "Of a copy"], rows
+        )
+    tuned = {row["label"]: row for row in results["rows"] if row["dtype"] == "float32"}
+    tables["eager"] = table(
+        ["float32 `[4096, 4096]`", "Eager", "`torch.compile`", "Eager, tuned malloc", "`torch.compile`, tuned malloc"],
+        [
+            [row["label"], *(times(ratio(each, peer)) for each in (row, tuned[row["label"]]) for peer in PEERS[:2])]
+            for row in results["default_malloc"]
+        ],
+    )
+    return tables
+
+
+def sweep_tables():
+    results = load("sweep")
+    groups = {}
+    for row in results["kernels"]:
+        groups.setdefault(
+            str(row["shape"]) if "copy" in row["seconds"] else "Other axes, blocks and dtypes", []
+        ).append(row)
+    rows = []
+    for name, group in groups.items():
+        worst = min(group, key=lambda row: ratio(row, "eager"))
+        ratios = [ratio(row, "eager") for row in group]
+        slowest = f"{times(min(ratios))}: {worst['label']}, {worst['dtype']}"
+        rows.append([name, times(median(ratios)), f"{sum(each < 1 for each in ratios)} of {len(group)}", slowest])
+    spreads = []
+    for name in ("async", "base64", "arrow"):
+        ratios = [ratio(row, name, "binary") for row in results["interfaces"] if name in row["seconds"]]
+        spreads.append([name, times(median(ratios)), times(max(ratios))])
+    return {
+        "sweep": table(["Shape", "Median against eager", "Slower in", "Worst"], rows),
+        "sweep interfaces": table(["Time beside the sync binary call", "Median", "Worst"], spreads),
+    }
+
+
+def load_tables():
+    results, (small, large) = load("soak"), load("files")["runs"]
+    soak, mixed = results["soak"], results["small_beside_large"]
+    rows = [
+        ["Ready, with a filled kernel cache", f"{results['ready_seconds']:.1f} s"],
+        ["Memory when idle", f"{soak['idle_mib']:.0f} MiB"],
+        ["Soak: outcomes", ", ".join(f"{count:,} {name}" for name, count in soak["outcomes"].items())],
+        [
+            f"Soak: peak memory in each quarter, with a budget of {soak['budget_mib']:.0f} MiB",
+            ", ".join(map(figure, soak["peak_mib_by_quarter"])) + " MiB",
+        ],
+        ["Soak: `/healthz` p99", f"{soak['healthz_p99_seconds'] * 1e3:.0f} ms"],
+        ["A 512 MiB call, beside one a tenth its size", times(ratio(results, "512 MiB", "a tenth"))],
+        [
+            "A 16 KiB call among 16 MiB calls: median, p99",
+            f"{figure(mixed['median'] * 1e3)} ms, {figure(mixed['p99'] * 1e3)} ms",
+        ],
+        [
+            "Metrics, the request id and the log check",
+            f"{results['bookkeeping_share']:.0%} of a 16 KiB call's server time",
+        ],
+        *(
+            [
+                f"`apply` on {run['file_mib']:,.0f} MiB of Parquet: time, peak memory",
+                f"{run['seconds']:.1f} s, {run['peak_mib']:.0f} MiB",
+            ]
+            for run in (small, large)
+        ),
+    ]
+    ray = load("ray")
+    ways = {"proxy": "Default proxy", "haproxy": "HAProxy mode"}
+    return {
+        "load": table(["Measure", "Result"], rows),
+        "ray": table(
+            ["Latency, ms", *ray["proxy"]],
+            [[label, *(figure(each["median"] * 1e3) for each in ray[way].values())] for way, label in ways.items()],
+        ),
+    }
+
+
+def chart():
+    sizes = load("servers")["sizes"]
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "quantwire", "font.size": 9})
+    picture, panels = plt.subplots(1, len(sizes), figsize=(9, 2), sharey=True, layout="constrained")
+    for panel, row in zip(panels, sizes, strict=True):
+        rates = [row["calls_per_second"][name] for name in SERVERS]
+        bars = panel.barh(list(SERVERS.values()), rates, color=["#1f6feb", *["#8c959f"] * 3, "#d0d7de"])
+        panel.bar_label(bars, map(figure, rates), padding=3)
+        panel.set(title=f"Calls a second, {row['size']}", xticks=[], xlim=(0, 1.25 * max(rates)))
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    picture.savefig(ROOT / "docs" / "speed.svg", metadata={"Date": None})
+
+
+def main():
+    tables = server_tables() | kernel_tables() | sweep_tables() | load_tables()
+    for page in (ROOT / "README.md", ROOT / "docs" / "performance.md"):
+        marked = r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)"
+        page.write_text(
+            re.sub(marked, lambda found: f"{found[1]}{tables[found[2]]}\n{found[3]}", page.read_text(), flags=re.S)
+        )
+    chart()
+    print(tables["headline"])
+
+
+if __name__ == "__main__":
+    main()

@@ -117,13 +117,12 @@ class TritonBackend(ReferenceBackend):
 
     def _compile(self, launch: Launch) -> Any:
         self.adopt_thread()
-        if self.warming:
-            return compile_launch(launch)
-        # Callers must not fill the cache on disk. The salt makes this entry ours alone, and so safe to remove.
-        kernel = compile_launch(launch, salt=secrets.token_hex(8))
-        shutil.rmtree(Path(next(iter(kernel.metadata_group.values()))).parent, ignore_errors=True)
-        kernel._init_handles()
-        # Triton never unloads a kernel from the device, so one that no cache or plan holds is unloaded here.
-        unload = weakref.finalize(kernel, ctypes.CDLL("libcuda.so.1").cuModuleUnload, ctypes.c_void_p(kernel.module))
-        unload.atexit = False
+        kernel = compile_launch(launch, salt="" if self.warming else secrets.token_hex(8))
+        kernel._init_handles()  # Loads it here, where the current device is ours.
+        if not self.warming:
+            # Callers must not fill the disk or the device. The salt made this cache entry ours alone to remove,
+            # and Triton never unloads a kernel, so that is done once no cache or plan holds it.
+            shutil.rmtree(Path(next(iter(kernel.metadata_group.values()))).parent, ignore_errors=True)
+            unload = ctypes.CDLL("libcuda.so.1").cuModuleUnload
+            weakref.finalize(kernel, unload, ctypes.c_void_p(kernel.module)).atexit = False
         return kernel

@@ -6,7 +6,7 @@ from quantwire_kernels import operands
 from quantwire_kernels.flow import Flow, Input
 from quantwire_kernels.lowering import lower, work_for
 from quantwire_kernels.plan import TILE_WIDTH
-from quantwire_kernels.views import Operand, Primitive, block_counts, rows_per_block
+from quantwire_kernels.views import Operand, Primitive, block_counts, ranges_per_block
 from quantwire_protocol import ops
 from quantwire_protocol.dtypes import FLOATS, INTEGERS, LIMITS, MINIFLOATS, QUANTIZED, is_unsigned
 from quantwire_protocol.errors import ArgumentError
@@ -120,8 +120,8 @@ def _fit_across_rows(x: Flow, dtype: str, fitted: list[Operand], blocks: Shape) 
     whole = not any(blocks)
     if whole:
         shape, blocks = (x.size,), (TILE_WIDTH,)
-    length = 2 * prod(block_counts(shape, blocks)) * rows_per_block(shape, blocks)
-    # A short block leaves gaps, and zero is in every range.
+    length = 2 * prod(block_counts(shape, blocks)) * ranges_per_block(shape, blocks)
+    # Short blocks and spare places leave gaps, and zero is in every range.
     ranges = x.draft.allocate(x.work, length, zeroed=not whole)
     first = Flow(x.draft, x.materialize(), shape, x.work)
     first.emit(Primitive("range", (Operand(ranges, blocks),)))

@@ -38,8 +38,10 @@ def block_counts(shape: Shape, blocks: Shape) -> Shape:
     return tuple(-(-size // block) if block else 1 for size, block in zip(shape, blocks, strict=True))
 
 
-def rows_per_block(shape: Shape, blocks: Shape) -> int:
-    return prod(min(block or size, size) for size, block in zip(shape[:-1], blocks[:-1], strict=True))
+def ranges_per_block(shape: Shape, blocks: Shape) -> int:
+    """One for each row of a block, and a few spare where a round stride would put all blocks in one cache set."""
+    rows = prod(min(block or size, size) for size, block in zip(shape[:-1], blocks[:-1], strict=True))
+    return rows if rows % 32 else rows + 8
 
 
 def next_power_of_two(size: int) -> int:
@@ -127,7 +129,7 @@ def _access(shape: Shape, view: View, operand: Operand, kind: str) -> Access:
         per = "element" if run else "row"
     # A range is a pair, and the pairs of all the rows in a block lie together for a later pass to fit.
     pair = 2 if kind == "range" else 0
-    stride = pair * rows_per_block(shape, operand.blocks) or 1
+    stride = pair * ranges_per_block(shape, operand.blocks) or 1
     per_row = prod(block_counts(shape, operand.blocks)[view.split :])
     terms = _row_terms(shape[: view.split], operand.blocks, per_row * stride, pair)
     return Access(operand.buffer, terms, per, stride)

@@ -35,7 +35,7 @@ class Settings(BaseSettings):
     no_auth: bool = Field(False, description="serve a non-loopback address without a key")
     max_body_bytes: ByteSize = Field(ByteSize(512 << 20), gt=0, description="largest request body, such as 64MiB")
     max_inflight_bytes: ByteSize = Field(ByteSize(4 << 30), gt=0, description="memory for all calls together")
-    stall_timeout: float = Field(30, gt=0, description="seconds until a silent upload or reader is cut off")
+    stall_timeout: float = Field(30, gt=0, description="seconds until a stalled upload or reader is cut off")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="debug logs every call")
     check: bool = Field(False, description="compare every op with the reference, print GB/s, and exit")
 
@@ -44,7 +44,7 @@ class Settings(BaseSettings):
     def _split_keys(cls, keys: Any) -> list[str]:
         if isinstance(keys, str):  # Flags arrive as a JSON list, and the variable as it was typed.
             keys = TypeAdapter(list[str]).validate_json(keys) if keys.startswith('["') else keys.split(",")
-        stripped = [key.strip() for key in keys]
+        stripped = [key.strip() for key in ([""] if keys is None else keys)]  # The flag parser reads "null" as None.
         if not all(stripped):
             raise ValueError("a key is empty")
         return stripped

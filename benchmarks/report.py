@@ -65,7 +65,7 @@ def server_tables():
             ["Against tuned NVIDIA Triton server", *names],
             [
                 ["Latency of a call", *(f"{times(ratio(row, 'triton'))} better" for row in sizes)],
-                ["Calls a second", *(f"{times(each['quantwire'] / each['triton'])} more" for each in rates)],
+                ["Calls a second", *(f"{times(each['quantwire'] / each['triton'])} as many" for each in rates)],
             ],
         ),
         "latency": table(["Latency, ms", *names], latency),
@@ -77,8 +77,8 @@ def server_tables():
             ["Time beside the SDK's binary call", *names],
             [[label, *(times(ratio(row, f"quantwire {name}")) for row in sizes)] for name, label in INTERFACES.items()],
         ),
-        "batch": f"256 tensors of `[1, 384]` take {figure(batch['batch']['median'] * 1e3)} ms as one batch, and "
-        f"{times(batch['calls']['median'] / batch['batch']['median'])} as long as 256 calls.",
+        "batch": f"256 tensors of `[1, 384]` take {figure(batch['batch']['median'] * 1e3)} ms as one batch. Sent one by one, they take "
+        f"{times(batch['calls']['median'] / batch['batch']['median'])} as long.",
     }
 
 

@@ -1,6 +1,6 @@
 """Sends distilgpt2's real activations through its own layer norm and a per-channel scale, and compares with torch.
 
-python examples/distilgpt2_layer_norm.py [URL]
+pip install transformers && python examples/distilgpt2_layer_norm.py [URL]
 """
 
 import sys

@@ -2,7 +2,7 @@
 
 The corpus is the first lines of docstrings in Python's standard library.
 
-    python examples/embeddings_int8.py [URL]
+    pip install transformers && python examples/embeddings_int8.py [URL]
 """
 
 import ast

@@ -3,7 +3,7 @@
 A few activation channels are far larger than the rest, and one int8 scale for the tensor wastes its steps on them.
 Dividing each channel by a factor, and multiplying the weight's rows by it, evens them out and keeps the product.
 
-    python examples/smoothquant.py [URL]
+    pip install transformers && python examples/smoothquant.py [URL]
 """
 
 import sys

@@ -77,7 +77,8 @@ def server_tables():
             ["Time beside the SDK's binary call", *names],
             [[label, *(times(ratio(row, f"quantwire {name}")) for row in sizes)] for name, label in INTERFACES.items()],
         ),
-        "batch": f"256 tensors of `[1, 384]` take {figure(batch['batch']['median'] * 1e3)} ms as one batch. Sent one by one, they take "
+        "batch": f"256 tensors of `[1, 384]` take {figure(batch['batch']['median'] * 1e3)} ms as one batch. "
+        "Sent one by one, they take "
         f"{times(batch['calls']['median'] / batch['batch']['median'])} as long.",
     }
 

@@ -19,6 +19,8 @@ QUANTIZED: tuple[str, ...] = get_args(Quantized)
 DTYPES: tuple[str, ...] = get_args(DType)
 
 NUMPY: dict[str, np.dtype[Any]] = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPES}
+PLAIN: tuple[str, ...] = tuple(name for name, dtype in NUMPY.items() if dtype.type.__module__ == "numpy")
+"""The dtypes that NumPy has without ml_dtypes, which are also those that Arrow has."""
 _INFO: dict[str, Any] = {
     name: ml_dtypes.iinfo(dtype) if name in INTEGERS else ml_dtypes.finfo(dtype) for name, dtype in NUMPY.items()
 }

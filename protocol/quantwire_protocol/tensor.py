@@ -100,9 +100,9 @@ class Tensor(NamedTuple):
         return np.ndarray(self.shape, NUMPY[self.dtype], data)
 
     def as_storage(self, name: str) -> "Tensor":
-        """The form for formats that lack 8- and 4-bit types: bytes, packed along the last axis."""
-        if BITS[self.dtype] == 8:
-            return Tensor("uint8", self.shape, self.data)
+        """The form for a format that lacks this dtype: unsigned integers, 4-bit ones packed along the last axis."""
+        if BITS[self.dtype] >= 8:
+            return Tensor(f"uint{BITS[self.dtype]}", self.shape, self.data)
         if name == "zero_point":  # Often one to a row, so it cannot be packed.
             return Tensor.from_numpy(self.to_numpy().astype(self.dtype.replace("4", "8")))
         if not self.shape or self.shape[-1] % 2:

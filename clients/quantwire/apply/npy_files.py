@@ -8,7 +8,7 @@ import numpy as np
 from quantwire.apply.job import Job
 from quantwire.apply.slabs import joined, results
 from quantwire.apply.stored import Stored, open_npy
-from quantwire_protocol.dtypes import BITS, NUMPY
+from quantwire_protocol.dtypes import NUMPY, PLAIN
 from quantwire_protocol.errors import ArgumentError, show
 
 
@@ -30,9 +30,7 @@ def apply_npy(job: Job) -> None:
         files = {"y": stack.enter_context(job.draft(job.target).open("wb"))}
         for outputs in results(job, open_npy(job.source, job.arguments.get("x_dtype")), no_sibling, 1):
             for name, result in outputs.items():
-                tensor = result
-                if NUMPY[result.dtype].type.__module__ != "numpy":
-                    tensor = result._replace(dtype="uint16") if BITS[result.dtype] == 16 else result.as_storage(name)
+                tensor = result if result.dtype in PLAIN else result.as_storage(name)
                 if name not in files:
                     path = job.target.with_stem(f"{job.target.stem}_{name}")
                     files[name] = stack.enter_context(job.draft(path).open("wb"))

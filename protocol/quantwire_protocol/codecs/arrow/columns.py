@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from quantwire_protocol.dtypes import BITS, NUMPY
+from quantwire_protocol.dtypes import BITS, NUMPY, PLAIN
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.tensor import Spec, Tensor
 
 DTYPE_KEY = b"quantwire.dtype"
 Mask = NDArray[np.bool_] | None
 
-_NATIVE = {name: pa.from_numpy_dtype(dtype) for name, dtype in NUMPY.items() if dtype.type.__module__ == "numpy"}
+_NATIVE = {name: pa.from_numpy_dtype(NUMPY[name]) for name in PLAIN}
 _DTYPES = {kind: name for name, kind in _NATIVE.items()}
 _VIEWS = (pa.ListViewType, pa.LargeListViewType)
 _LISTS = (pa.FixedSizeListType, pa.ListType, pa.LargeListType, *_VIEWS)
@@ -113,9 +113,7 @@ class Column:
 
     def write(self, name: str, tensor: Tensor, present: Mask) -> pa.Array:
         """An output in this column's form, with its null rows back in place."""
-        if tensor.dtype == "bfloat16":
-            tensor = tensor._replace(dtype="uint16")
-        elif tensor.dtype not in _NATIVE:
+        if tensor.dtype not in _NATIVE:
             if BITS[tensor.dtype] == 4 and len(tensor.shape) == 1:
                 raise ArgumentError("a 4-bit result travels two to a byte, so each row must be a list")
             tensor = tensor.as_storage(name)

@@ -89,8 +89,7 @@ class App:
                     self._authorize(headers)
                 if metrics is state.metrics.unknown:
                     raise unknown_op(state, op)
-                if state.phase != "ready":
-                    raise state.unavailable()
+                state.require_ready()
                 decode = inference.decode if infer else _decoder(headers.get(b"content-type", b""), scope)
                 compress = wire.asked_coding(headers.get(b"accept-encoding")) if infer else None
                 status, (reply, computed) = 200, await answer(intake, decode, op, headers, compress)

@@ -44,15 +44,13 @@ def make_api(state: State) -> FastAPI:
     @api.get("/healthz", tags=["health"])
     async def healthz() -> dict[str, str]:
         """Passes unless the device has failed."""
-        if state.phase == "failed":
-            raise state.unavailable()
+        state.require_alive()
         return {"status": "ok"}
 
     @api.get("/readyz", tags=["health"])
     async def readyz() -> dict[str, str | None]:
         """Passes once every op is warm and has matched the reference, until the server drains or fails."""
-        if state.phase != "ready":
-            raise state.unavailable()
+        state.require_ready()
         return state.describe()
 
     @api.get("/metrics", tags=["health"], response_class=Response)
@@ -82,10 +80,6 @@ def _inference_routes(state: State) -> APIRouter:
             raise NotFoundError(f"there is no version {show(version)}; every model has version {inference.VERSION}")
         return models[name]
 
-    def require_ready() -> None:
-        if state.phase != "ready":
-            raise state.unavailable()
-
     @router.get("")
     @router.get("/")
     async def server() -> dict[str, Any]:
@@ -94,13 +88,12 @@ def _inference_routes(state: State) -> APIRouter:
 
     @router.get("/health/live")
     async def live() -> dict[str, bool]:
-        if state.phase == "failed":
-            raise state.unavailable()
+        state.require_alive()
         return {"live": True}
 
     @router.get("/health/ready")
     async def ready() -> dict[str, bool]:
-        require_ready()
+        state.require_ready()
         return {"ready": True}
 
     @router.post("/repository/index")
@@ -121,7 +114,7 @@ def _inference_routes(state: State) -> APIRouter:
         @router.get(f"{prefix}/ready")
         async def model_ready(name: str, version: str = inference.VERSION) -> dict[str, Any]:
             model(name, version)
-            require_ready()
+            state.require_ready()
             return {"name": name, "ready": True}
 
     return router

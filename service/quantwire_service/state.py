@@ -64,10 +64,14 @@ class State:
             self.phase, self.failure = "failed", reason
             self.on_failure()
 
-    def unavailable(self) -> UnavailableError:
-        return UnavailableError(
-            f"the server is {self.phase}; try again" if not self.failure else "the server has failed"
-        )
+    def require_alive(self) -> None:
+        if self.phase == "failed":
+            raise UnavailableError("the server has failed")
+
+    def require_ready(self) -> None:
+        if self.phase != "ready":
+            self.require_alive()
+            raise UnavailableError(f"the server is {self.phase}; try again")
 
     def describe(self) -> dict[str, str | None]:
         return {

@@ -6,7 +6,8 @@ import pytest
 from quantwire_kernels.backend import Backend
 from quantwire_kernels.planner import make_plan
 from quantwire_service.samples import make_call, sample_arguments, sample_calls
-from tests.support.oracle import wide
+from tests.support.oracle import assert_matches, wide
+from tests.support.strategies import values
 
 
 def plan_of(call):
@@ -45,3 +46,10 @@ def test_a_fused_norm_agrees_with_its_steps(local, width, last):
     np.testing.assert_allclose(fused["scale"], outputs["scale"], rtol=1e-5)
     differences = np.abs(wide(fused["y"]) - wide(outputs["y"]))
     assert differences.max() <= 1 and differences.mean() < 0.005
+
+
+def test_ragged_blocks_restart_in_each_row_after_a_wider_norm(local):
+    x = values("float32", (2, 3, 10))
+    steps = [{"op": "layer_norm", "begin_norm_axis": 1}, {"op": "dynamic_quantize", "block_size": 4}]
+    normalized = local("layer_norm", x, begin_norm_axis=1)
+    assert_matches(local.run("chain", x, steps=steps), "dynamic_quantize", normalized, block_size=4)

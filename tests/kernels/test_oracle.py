@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quantwire_protocol.ops import OPS
 from tests.support import oracle, strategies, vectors
 from tests.support.backends import ON_GPU
 from tests.support.strategies import values
@@ -23,7 +24,7 @@ def test_vector(local, path):
     vectors.check_vector(path, local.run)
 
 
-@pytest.mark.parametrize("op", strategies.TAKES)
+@pytest.mark.parametrize("op", [name for name in OPS if name != "chain"])  # Chains are tested below.
 def test_random_calls(local, op):
     @examples(local)
     @given(strategies.calls(op))

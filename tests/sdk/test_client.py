@@ -132,6 +132,14 @@ def test_batch(qw):
         oracle.assert_matches(outputs, "per_channel_scale", **item, out_dtype="float32")
 
 
+@pytest.mark.parametrize(("items", "size"), [(1, 3), (1, 200_000), (40, 3)])
+def test_scales_are_checked_however_many_there_are(qw, items, size):
+    good, bad = np.ones(size, np.float32), np.arange(size, dtype=np.float32)[::-1]
+    batch = [{"x": good, "scale": good}] * (items - 1) + [{"x": good, "scale": bad}]
+    with pytest.raises(ArgumentError, match=f"batch item {items - 1}: scale holds 0.0"):
+        qw.batch("quantize_linear", batch)
+
+
 @pytest.mark.parametrize(
     ("call", "error"),
     [

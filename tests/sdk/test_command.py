@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from quantwire.ops import OPS
 from tests.support import oracle
 from tests.support.bodies import arrow_body, fixed_lists
-from tests.support.server import environment, free_port
+from tests.support.server import environment, free_port, running_server, write_pipelines
 from tests.support.strategies import values
 
 # Pieces of a few kilobytes, so that small files are cut many times.
@@ -94,6 +94,29 @@ def test_npy_is_cut_only_where_the_result_cannot_change(command, qw, tmp_path, h
     )
     for name, expected in zip(("out.npy", "out_scale.npy"), qw.dynamic_quantize(X, **how), strict=True):
         oracle.assert_same_bits(np.load(tmp_path / name), expected)
+
+
+TIED_ROWS = """\
+whole: {input: {dtype: float32, shape: [-1, 384]}, steps: [{op: dynamic_quantize, per_tensor: true}]}
+bands: {input: {dtype: float32, shape: [-1, 384]}, steps: [{op: dynamic_quantize, block_size: [7, 128]}]}
+"""
+
+
+def test_a_pipeline_that_ties_rows_is_not_cut_through_them(command, qw, tmp_path, tmp_path_factory):
+    np.save(tmp_path / "in.npy", X)
+    with running_server("--pipelines", write_pipelines(tmp_path_factory.mktemp("tied"), TIED_ROWS)) as server:
+        for name, how in (("whole", {"per_tensor": True}), ("bands", {"block_size": [7, 128]})):
+            command(f"apply {name} in.npy -o {name}.npy --url {server.url}")
+            oracle.assert_same_bits(np.load(tmp_path / f"{name}.npy"), qw.dynamic_quantize(X, **how)[0])
+
+
+def test_pieces_that_the_server_refuses_are_halved_in_order_and_on_whole_bytes(command, qw, tmp_path):
+    x = X.ravel()[:15_000]
+    np.save(tmp_path / "in.npy", x)
+    with running_server("--max-body-bytes", 4000) as server:
+        command(f"apply quantize_linear in.npy -o out.npy --set scale=0.3 --set dtype=int4 --url {server.url}")
+    codes = qw.quantize_linear(x, 0.3, dtype="int4").view(np.uint8) & 15
+    assert np.array_equal(np.load(tmp_path / "out.npy"), codes[::2] | codes[1::2] << 4)
 
 
 def test_npy_with_steps_whose_tensors_follow_the_rows(command, tmp_path):

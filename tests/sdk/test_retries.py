@@ -86,6 +86,17 @@ def test_refusals_are_final_and_retries_are_counted(scale):
     assert len(seen) == 3
 
 
+def test_a_socket_that_was_closed_while_idle_costs_no_retry():
+    kept_alive, x = OK.replace(b"Connection: close\r\n", b""), np.float32([1, 2])
+
+    async def twice(url):
+        async with AsyncClient(url, retries=0) as client:
+            return [(await client.scale(x)).tolist() for _ in range(2)]
+
+    with scripted(*[kept_alive] * 4) as (url, _), Client(url, retries=0) as client:
+        assert [client.scale(x).tolist() for _ in range(2)] == asyncio.run(twice(url)) == [[7, 8]] * 2
+
+
 def test_silence_and_absence(scale):
     with scripted(None, OK) as (url, _), pytest.raises(TransportError, match="timed out"):
         scale(url, timeout=0.2)

@@ -17,7 +17,17 @@ import pytest
 
 from quantwire import AuthError, Client, TooLargeError
 from tests.support import oracle
-from tests.support.bodies import ARROW, BINARY, arrow_body, binary_body, fixed_lists, framed, http_head, unframed
+from tests.support.bodies import (
+    ARROW,
+    BINARY,
+    arrow_body,
+    binary_body,
+    fixed_lists,
+    framed,
+    http_head,
+    inference_body,
+    unframed,
+)
 from tests.support.server import running_server, wait_until
 from tests.support.strategies import values
 
@@ -104,6 +114,12 @@ def test_what_can_never_fit_gets_413_without_taking_the_memory(server, name):
     reply = server.http.post("/v1/ops/scale", content=content, headers=headers)
     assert reply.status_code == 413 and "--max-" in reply.json()["error"]
     assert process.memory_info().rss - before < 48 * MIB
+
+
+def test_a_reply_is_charged_for_as_text(server):
+    content, headers = inference_body(np.zeros(MIB, np.int8), "INT8", binary_data_output=False)
+    reply = server.http.post("/v2/models/scale/infer", content=content, headers=headers)
+    assert reply.status_code == 413 and "--max-inflight-bytes" in reply.json()["error"]
 
 
 def test_chunked_and_compressed_bodies_within_the_limits(server):

@@ -7,12 +7,12 @@ from math import prod
 import torch
 
 from benchmarks import peers
-from quantwire_kernels.flow import PADDING
-from quantwire_kernels.planner import make_plan
+from quantwire_kernels.engine.sample_calls import sample_arguments
+from quantwire_kernels.planning.builder import PADDING
+from quantwire_kernels.planning.planner import make_plan
 from quantwire_protocol.call import Call, freeze, separate
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.tensor import Spec
-from quantwire_service.samples import sample_arguments
 
 LABELS = list(peers.EAGER)
 

@@ -31,10 +31,10 @@ from benchmarks import peers
 from benchmarks.gpu_kernels import LABELS, OnDevice, sample, seconds
 from benchmarks.timing import RESULTS, interleaved, save
 from quantwire import Client
-from quantwire_kernels.gpu.backend import TritonBackend
-from quantwire_service.engine import Engine
-from quantwire_service.samples import make_call, sample_arguments
-from quantwire_service.warmup import COMMON_DTYPES
+from quantwire_kernels.backends.gpu.backend import TritonBackend
+from quantwire_kernels.engine.engine import Engine
+from quantwire_kernels.engine.sample_calls import make_call, sample_arguments
+from quantwire_kernels.engine.warmup import COMMON_DTYPES
 from tests.support.server import environment, running_server
 
 DEVICE = "cpu" if TOY else "cuda:0"

@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_kernels import LABELS, OnDevice, sample, seconds
-from quantwire_kernels.gpu.backend import TritonBackend
-from quantwire_kernels.gpu.variant import Tile, choose_tile, describe
+from quantwire_kernels.backends.gpu.backend import TritonBackend
+from quantwire_kernels.backends.gpu.variant import Tile, choose_tile, describe
 from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS
-from quantwire_kernels.planner import make_plan
-from quantwire_kernels.views import next_power_of_two
+from quantwire_kernels.planning.fusion import next_power_of_two
+from quantwire_kernels.planning.planner import make_plan
 
 
 def candidates(step):

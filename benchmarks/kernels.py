@@ -12,10 +12,10 @@ import torch
 from benchmarks import peers
 from benchmarks.onnx_peer import onnx_runner
 from benchmarks.timing import interleaved, save
-from quantwire_kernels.cpu.backend import CpuBackend
-from quantwire_service import memory
-from quantwire_service.engine import Engine
-from quantwire_service.samples import make_call, sample_arguments
+from quantwire_kernels.backends.cpu.backend import CpuBackend
+from quantwire_kernels.engine.engine import Engine
+from quantwire_kernels.engine.sample_calls import make_call, sample_arguments
+from quantwire_service.runtime import malloc
 
 ROWS = (1, 64, 512, 4096)  # Of 4096 float32: 16 KiB, 1 MiB, 8 MiB and 64 MiB.
 SPIN_SECONDS = 0.03  # OpenMP's and ONNX Runtime's threads spin after a call, on cores that the next one needs.
@@ -70,7 +70,7 @@ def main(flags=None):
     shapes = [(rows, 4096) for rows in options.rows]
     # First as a user's script runs, with glibc's defaults.
     untuned = [] if options.labels else measure(shapes[-1:], options.dtypes[:1])
-    memory.keep_freed_memory(2 << 30)
+    malloc.keep_freed_memory(2 << 30)
     rows = measure(shapes, options.dtypes, options.labels)
     if not options.labels:
         save("kernels", {"default_malloc": untuned, "rows": rows})

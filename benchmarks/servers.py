@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 from benchmarks.rivals import BIAS, WEIGHT, WIDTH, layer_norm, setup
 from benchmarks.timing import interleaved, save
 from quantwire import Client
-from quantwire_service.samples import random_array
+from quantwire_kernels.engine.sample_calls import random_array
 from tests.support.bodies import fixed_lists, inference_body
 from tests.support.server import running_server
 

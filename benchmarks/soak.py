@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from benchmarks.timing import interleaved, save
 from quantwire import ArgumentError, Client, UnavailableError
-from quantwire_service.metrics import OpMetrics
+from quantwire_service.runtime.metrics import OpMetrics
 from tests.support.bodies import fixed_lists, http_head
 from tests.support.server import running_server, status_of
 

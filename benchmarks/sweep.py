@@ -9,10 +9,10 @@ import torch
 from benchmarks import kernels
 from benchmarks.timing import save
 from quantwire import AsyncClient, Client
-from quantwire_kernels.cpu.backend import CpuBackend
-from quantwire_service import memory
-from quantwire_service.engine import Engine
-from quantwire_service.samples import make_call, random_array, sample_arguments
+from quantwire_kernels.backends.cpu.backend import CpuBackend
+from quantwire_kernels.engine.engine import Engine
+from quantwire_kernels.engine.sample_calls import make_call, random_array, sample_arguments
+from quantwire_service.runtime import malloc
 from tests.support.server import running_server
 
 SHAPES = [
@@ -93,7 +93,7 @@ def interfaces():
 
 
 def main():
-    memory.keep_freed_memory(2 << 30)
+    malloc.keep_freed_memory(2 << 30)
     rows = kernels.measure(SHAPES, ["float32", "float16", "bfloat16"], all_peers=False, rounds=2)
     save("sweep", {"kernels": [*rows, *other_kernels()], "interfaces": list(interfaces())})
 

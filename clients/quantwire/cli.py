@@ -14,15 +14,15 @@ from rich.filesize import decimal
 from rich.progress import Progress
 from rich.table import Table
 
-from quantwire.apply.job import Job
-from quantwire.apply.npy_files import apply_npy
-from quantwire.apply.parquet_files import apply_parquet
-from quantwire.apply.safetensors_files import apply_safetensors
-from quantwire.apply.stored import read_reference
-from quantwire.apply.table_files import apply_arrow
 from quantwire.client import DEFAULT_URL, Client
+from quantwire.files.arrow import apply_arrow
+from quantwire.files.npy import apply_npy
+from quantwire.files.parquet import apply_parquet
+from quantwire.files.run import Job
+from quantwire.files.safetensors import apply_safetensors
+from quantwire.files.tensor_file import read_reference
+from quantwire_protocol.codecs.json_values import literal
 from quantwire_protocol.errors import ArgumentError, AuthError, QuantwireError, TransportError, show
-from quantwire_protocol.values import literal
 
 app = typer.Typer(
     help="Runs quantization ops on a Quantwire server.",

@@ -9,7 +9,7 @@ import httpx
 
 from quantwire.methods import Methods
 from quantwire.session import Flow, Request, Session
-from quantwire.transports import AsyncTransport, SyncTransport
+from quantwire.transports.http import AsyncTransport, SyncTransport
 
 T = TypeVar("T")
 DEFAULT_URL = "http://127.0.0.1:8000"

@@ -14,14 +14,14 @@ import numpy as np
 from pydantic_core import to_json
 
 from quantwire import arrays
-from quantwire_protocol.codecs import BINARY, JSON, Part, binary, text
+from quantwire_protocol.codecs import BINARY, JSON, Part, binary, json_text
+from quantwire_protocol.codecs.json_values import load_object
 from quantwire_protocol.errors import ArgumentError, QuantwireError, TransportError, error_for, show
 from quantwire_protocol.tensor import Bytes, Tensors
-from quantwire_protocol.values import load_object
 
 T = TypeVar("T")
 FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.1, 4.0
-_CODECS: dict[str, tuple[Any, str]] = {"binary": (binary, BINARY), "base64": (text, JSON)}
+_CODECS: dict[str, tuple[Any, str]] = {"binary": (binary, BINARY), "base64": (json_text, JSON)}
 
 
 class Request(NamedTuple):
@@ -41,7 +41,7 @@ class Response(NamedTuple):
 Flow = Generator[Request | float, Response | TransportError | None, T]
 
 
-def write_document(document: Mapping[str, Any], writer: binary.Writer | text.Writer) -> list[Part]:
+def write_document(document: Mapping[str, Any], writer: binary.Writer | json_text.Writer) -> list[Part]:
     try:
         return writer.finish(to_json(document, fallback=arrays.json_default(writer.describe)))
     except (TypeError, ValueError) as error:

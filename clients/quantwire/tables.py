@@ -9,11 +9,11 @@ import pyarrow as pa
 from quantwire import arrays
 from quantwire.session import Flow, Session, op_path, write_document
 from quantwire_protocol.call import separate
-from quantwire_protocol.codecs import ARROW_STREAM, text
+from quantwire_protocol.codecs import ARROW_STREAM, json_text
 from quantwire_protocol.codecs.arrow import columns, ipc
 from quantwire_protocol.codecs.arrow.table import ARGUMENTS_KEY, fresh_metadata
+from quantwire_protocol.codecs.json_values import load_object
 from quantwire_protocol.errors import ArgumentError, TooLargeError
-from quantwire_protocol.values import load_object
 
 PIECE_BYTES = 32 << 20
 
@@ -40,7 +40,7 @@ class TableCall:
         self._index = columns.find(schema, None if column is None else str(column))
         stored = load_object((schema.metadata or {}).get(ARGUMENTS_KEY, b"{}"))
         document = {**stored, **arrays.plain(op, arguments), "column": schema.names[self._index]}
-        self._metadata = {ARGUMENTS_KEY: b"".join(write_document(document, text.Writer()))}
+        self._metadata = {ARGUMENTS_KEY: b"".join(write_document(document, json_text.Writer()))}
         named = [name for name in separate(op, document, lambda value: value).values() if isinstance(name, str)]
         self._sent = list(dict.fromkeys([self._index, *(columns.find(schema, name) for name in named)]))
         self._readers = [columns.Column(schema.field(index)) for index in self._sent]

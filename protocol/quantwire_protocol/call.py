@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from quantwire_protocol.errors import ArgumentError, QuantwireError, show
-from quantwire_protocol.fields import is_tensor
 from quantwire_protocol.ops import MAX_STEPS, OPS, Op
+from quantwire_protocol.ops.fields import is_tensor
 from quantwire_protocol.tensor import Tensors
 
 T = TypeVar("T")

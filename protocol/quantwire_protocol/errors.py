@@ -51,6 +51,10 @@ class ArgumentError(QuantwireError):
     status, code = 422, "bad_arguments"
 
 
+class StartError(ArgumentError):
+    """The engine or the server cannot start with these settings, this device or these pipelines."""
+
+
 class UnavailableError(QuantwireError):
     """The server is full, warming up or draining: try again."""
 

@@ -2,16 +2,16 @@
 
 from typing import Any, NamedTuple
 
-from quantwire_kernels.backend import Backend
-from quantwire_kernels.planner import make_plan
-from quantwire_protocol.codecs import inference
+from quantwire_kernels.backends.base import Backend
+from quantwire_kernels.engine.pipelines import ANY_SIZE, Pipeline
+from quantwire_kernels.engine.sample_calls import example_call
+from quantwire_kernels.planning.planner import make_plan
+from quantwire_protocol.codecs import kserve
 from quantwire_protocol.codecs.document import MAX_BATCH_ITEMS
+from quantwire_protocol.codecs.json_values import MAX_JSON_BYTES
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.ops import MAX_STEPS, OPS, Op
 from quantwire_protocol.tensor import Spec
-from quantwire_protocol.values import MAX_JSON_BYTES
-from quantwire_service.pipelines import ANY_SIZE, Pipeline
-from quantwire_service.samples import example_call
 from quantwire_service.settings import Settings
 
 
@@ -54,7 +54,7 @@ def _on_the_wire(name: str, spec: Spec) -> tuple[str, list[int]]:
         dtype = dtype.replace("4", "8")
     elif BITS[dtype] == 4 and shape and shape[-1] != ANY_SIZE:
         shape[-1] //= 2
-    return inference.DATATYPES.get(dtype, "UINT8"), shape
+    return kserve.DATATYPES.get(dtype, "UINT8"), shape
 
 
 class Model(NamedTuple):
@@ -67,7 +67,7 @@ class Model(NamedTuple):
             wired = {name: _on_the_wire(name, spec) for name, spec in specs.items()}
             return [{"name": name, "datatype": datatype, "shape": shape} for name, (datatype, shape) in wired.items()]
 
-        head = {"name": self.name, "versions": [inference.VERSION], "platform": "quantwire"}
+        head = {"name": self.name, "versions": [kserve.VERSION], "platform": "quantwire"}
         return head | {"inputs": tensors(self.inputs), "outputs": tensors(self.outputs)}
 
     def config(self) -> dict[str, Any]:

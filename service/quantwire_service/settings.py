@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import ByteSize, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-
-class StartError(Exception):
-    """Why the server cannot start, in words for its operator."""
+from quantwire_protocol.errors import StartError
 
 
 class Settings(BaseSettings):

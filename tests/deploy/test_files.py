@@ -4,8 +4,8 @@ import subprocess
 import pytest
 import yaml
 
-from quantwire_service.pipelines import load_pipelines
-from quantwire_service.server import DRAIN_SECONDS, LAME_DUCK_SECONDS
+from quantwire_kernels.engine.pipelines import load_pipelines
+from quantwire_service.commands.serve import DRAIN_SECONDS, LAME_DUCK_SECONDS
 from tests.support.server import ROOT, environment
 
 pytestmark = pytest.mark.deploy

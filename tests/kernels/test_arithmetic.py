@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from quantwire_kernels.engine.sample_calls import make_call
 from quantwire_protocol.tensor import Tensor
-from quantwire_service.samples import make_call
 from tests.support import oracle
 from tests.support.oracle import assert_same_bits, dtype_of, wide
 from tests.support.strategies import values

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from quantwire_kernels.engine.sample_calls import make_call
 from quantwire_kernels.plan import Instruction
-from quantwire_service.samples import make_call
 from tests.support.backends import ON_GPU, Local
 from tests.support.strategies import values
 

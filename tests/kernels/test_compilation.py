@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from quantwire_kernels.gpu import backend
-from quantwire_service.engine import Engine
-from quantwire_service.samples import make_call, random_array, sample_calls
-from quantwire_service.warmup import COMMON_DTYPES, warm_calls
+from quantwire_kernels.backends.gpu import backend
+from quantwire_kernels.engine.engine import Engine
+from quantwire_kernels.engine.sample_calls import make_call, random_array, sample_calls
+from quantwire_kernels.engine.warmup import COMMON_DTYPES, warm_calls
 from tests.support.backends import make_backend
 from tests.support.compile_variants import launches
 from tests.support.server import environment

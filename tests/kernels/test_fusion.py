@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from quantwire_kernels.backend import Backend
-from quantwire_kernels.planner import make_plan
-from quantwire_service.samples import make_call, sample_arguments, sample_calls
+from quantwire_kernels.backends.base import Backend
+from quantwire_kernels.engine.sample_calls import make_call, sample_arguments, sample_calls
+from quantwire_kernels.planning.planner import make_plan
 from tests.support.oracle import assert_matches, wide
 from tests.support.strategies import values
 

@@ -112,9 +112,9 @@ def test_a_row_gives_the_same_bits_alone_and_among_others(local, op):
 
 
 def test_the_thread_count_changes_nothing():
-    from quantwire_kernels.cpu.backend import CpuBackend
-    from quantwire_service.engine import Engine
-    from quantwire_service.samples import sample_calls
+    from quantwire_kernels.backends.cpu.backend import CpuBackend
+    from quantwire_kernels.engine.engine import Engine
+    from quantwire_kernels.engine.sample_calls import sample_calls
 
     alone, many = Engine(CpuBackend(threads=1)), Engine(CpuBackend(threads=5))
     for call in sample_calls(1301, 1030, "bfloat16").values():

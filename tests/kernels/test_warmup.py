@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from quantwire_kernels.engine.engine import Engine
+from quantwire_kernels.engine.sample_calls import sample_calls
+from quantwire_kernels.engine.warmup import MismatchError, compare
 from quantwire_protocol.tensor import Tensor
-from quantwire_service.engine import Engine
-from quantwire_service.samples import sample_calls
-from quantwire_service.warmup import MismatchError, compare
 from tests.support.backends import make_backend
 
 CALLS = sample_calls(3, 4096, "float32")

@@ -12,8 +12,8 @@ import torch
 
 import quantwire
 from quantwire import ArgumentError, AsyncClient, Client, NotFoundError, ops
+from quantwire_kernels.engine.sample_calls import sample_arguments
 from quantwire_protocol.ops import OPS
-from quantwire_service.samples import sample_arguments
 from tests.support import oracle, vectors
 from tests.support.backends import DEVICE
 from tests.support.server import environment

@@ -28,7 +28,7 @@ from tests.support.strategies import values
 COMMAND = (
     sys.executable,
     "-c",
-    "import quantwire.apply.job as j; j.PIECE_BYTES = 20_000; import quantwire.cli as c; c.main()",
+    "import quantwire.files.run as j; j.PIECE_BYTES = 20_000; import quantwire.cli as c; c.main()",
 )
 X = values("float32", (300, 384))
 

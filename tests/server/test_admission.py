@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from quantwire import UnavailableError
-from quantwire_service import admission
-from quantwire_service.admission import Budget, Ticket
+from quantwire_service.runtime import admission
+from quantwire_service.runtime.admission import Budget, Ticket
 
 
 def in_a_loop(test):

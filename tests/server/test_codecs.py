@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantwire_protocol.codecs import Request, binary, inference, text
+from quantwire_protocol.codecs import Request, binary, json_text, kserve
 from quantwire_protocol.codecs.arrow import table
 from tests.support.bodies import ARROW, BINARY, arrow_body, binary_body, encoded, fixed_lists, framed, inference_body
 from tests.support.oracle import dtype_of
@@ -36,13 +36,13 @@ def test_all_bit_patterns_cross_each_codec(dtype, datatype):
     schema = pa.schema([pa.field("x", column.type, metadata={"quantwire.dtype": dtype})])
     for arguments in (
         (binary.decode, binary_body(x)),
-        (inference.decode, *inference_body(x, datatype)),
+        (kserve.decode, *inference_body(x, datatype)),
         (table.decode, arrow_body(pa.table([column], schema=schema))),
     ):
         tensor, reply = echoed(*arguments)
         assert (tensor.dtype, tensor.data.tobytes()) == (dtype, x.tobytes())
         assert x.tobytes() in reply
-    assert json.loads(echoed(text.decode, json.dumps({"x": encoded(x)}).encode())[1]) == {"y": encoded(x)}
+    assert json.loads(echoed(json_text.decode, json.dumps({"x": encoded(x)}).encode())[1]) == {"y": encoded(x)}
 
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)

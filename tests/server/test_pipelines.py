@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from quantwire import ArgumentError
-from quantwire_service.pipelines import load_pipelines
-from quantwire_service.settings import StartError
+from quantwire_kernels.engine.pipelines import load_pipelines
+from quantwire_protocol.errors import StartError
 from tests.support.oracle import assert_same_bits
 from tests.support.server import BIAS, PIPELINES, SERVER, WEIGHT, environment, free_port, write_pipelines
 from tests.support.strategies import values

@@ -2,10 +2,10 @@ from functools import cache
 
 import torch
 
-from quantwire_kernels.device import ReferenceBackend
-from quantwire_service.engine import Engine
-from quantwire_service.samples import make_call
-from quantwire_service.warmup import tuned_backend
+from quantwire_kernels.backends.torch_device import ReferenceBackend
+from quantwire_kernels.engine.engine import Engine
+from quantwire_kernels.engine.sample_calls import make_call
+from quantwire_kernels.engine.warmup import tuned_backend
 
 BACKENDS = ("reference", "cpu", "triton")
 ON_GPU = torch.cuda.is_available()
@@ -14,7 +14,7 @@ DEVICE = "cuda:0" if ON_GPU else "cpu"
 
 def make_backend(name):
     if name == "triton":
-        from quantwire_kernels.gpu.backend import TritonBackend
+        from quantwire_kernels.backends.gpu.backend import TritonBackend
 
         return TritonBackend(DEVICE)
     return tuned_backend("cpu") if name == "cpu" else ReferenceBackend(DEVICE)

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import triton
 
-from quantwire_kernels.gpu.backend import TritonBackend, compile_launch
-from quantwire_kernels.gpu.variant import describe
-from quantwire_kernels.planner import make_plan
+from quantwire_kernels.backends.gpu.backend import TritonBackend, compile_launch
+from quantwire_kernels.backends.gpu.variant import describe
+from quantwire_kernels.engine.sample_calls import sample_calls
+from quantwire_kernels.engine.warmup import warm_calls
+from quantwire_kernels.planning.planner import make_plan
 from quantwire_protocol.dtypes import BITS
-from quantwire_service.samples import sample_calls
-from quantwire_service.warmup import warm_calls
 
 
 def launches(calls, capability):

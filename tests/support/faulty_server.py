@@ -8,8 +8,10 @@ import time
 
 import torch
 
-from quantwire_kernels.device import ReferenceBackend
-from quantwire_service import launch, warmup, worker
+from quantwire_kernels.backends.torch_device import ReferenceBackend
+from quantwire_kernels.engine import warmup
+from quantwire_service.commands import main
+from quantwire_service.runtime import worker
 
 OUT_OF_MEMORY, FATAL, SLOW, BUG, SLOW_COMPILE, DIES_LATER, HANGS = range(101, 108)
 
@@ -50,7 +52,7 @@ def tuned_backend(device):
     if os.getenv("CANNOT_COMPILE"):
         raise RuntimeError("Failed to find C compiler")
     if os.getenv("TRITON_INTERPRET"):
-        from quantwire_kernels.gpu.backend import TritonBackend
+        from quantwire_kernels.backends.gpu.backend import TritonBackend
 
         return TritonBackend(device)
     return FaultyBackend(device)
@@ -61,4 +63,4 @@ if __name__ == "__main__":
     if os.getenv("TRITON_INTERPRET"):
         warmup.COMMON_DTYPES = ("float32",)
     worker.PROBE_SECONDS, worker.HUNG_SECONDS = 0.5, float(os.getenv("HUNG_SECONDS", "120"))
-    launch.main()
+    main.main()

@@ -12,12 +12,14 @@ from pathlib import Path
 import atheris
 import numpy as np
 
-with atheris.instrument_imports(include=["quantwire_protocol", "quantwire_kernels"], exclude=["quantwire_kernels.cpu"]):
-    from quantwire_protocol.codecs import Request, binary, inference
+with atheris.instrument_imports(
+    include=["quantwire_protocol", "quantwire_kernels"], exclude=["quantwire_kernels.backends.cpu"]
+):
+    from quantwire_kernels.engine.engine import Engine
+    from quantwire_kernels.engine.warmup import tuned_backend
+    from quantwire_protocol.codecs import Request, binary, kserve
     from quantwire_protocol.errors import QuantwireError
     from quantwire_protocol.ops import OPS
-    from quantwire_service.engine import Engine
-    from quantwire_service.warmup import tuned_backend
 
 ENGINE = Engine(tuned_backend("cpu"))
 NAMES = list(OPS)
@@ -30,8 +32,8 @@ def serve(data):
     header, _, payload = data[1:].partition(b"\0")
     op, is_v2 = NAMES[data[0] // 2 % len(NAMES)], data[0] % 2
     body = (b"" if is_v2 else len(header).to_bytes(8, "little")) + header + payload
-    request = Request(op, np.frombuffer(body, np.uint8), {inference.HEADER_LENGTH: b"%d" % len(header)})
-    decoding = (inference if is_v2 else binary).decode(request)
+    request = Request(op, np.frombuffer(body, np.uint8), {kserve.HEADER_LENGTH: b"%d" % len(header)})
+    decoding = (kserve if is_v2 else binary).decode(request)
     with suppress(QuantwireError):
         try:
             while True:
@@ -48,7 +50,7 @@ def seeds():
         dtype, size = ("int8", 6) if isinstance(op.example["x"], dict) else ("float32", 24)
         entry = {
             "name": "x",
-            "datatype": inference.DATATYPES[dtype],
+            "datatype": kserve.DATATYPES[dtype],
             "shape": [2, 3],
             "parameters": {"binary_data_size": size},
         }

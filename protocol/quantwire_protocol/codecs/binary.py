@@ -18,9 +18,9 @@ from quantwire_protocol.codecs import (
     remember_short,
 )
 from quantwire_protocol.codecs.document import read_calls, read_tensor, write_outputs
+from quantwire_protocol.codecs.json_values import PARSED_BYTES_PER_JSON_BYTE, load_object, require_short_json
 from quantwire_protocol.errors import MalformedError, show
 from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
-from quantwire_protocol.values import PARSED_BYTES_PER_JSON_BYTE, load_object, require_short_json
 
 Key = TypeVar("Key")
 ALIGNMENT = 64

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from quantwire_protocol.call import Arguments, freeze, separate
+from quantwire_protocol.codecs.json_values import from_values
 from quantwire_protocol.errors import ArgumentError, MalformedError, QuantwireError, TooLargeError, show
 from quantwire_protocol.tensor import Spec, Tensor
-from quantwire_protocol.values import from_values
 
 T = TypeVar("T")
 MAX_BATCH_ITEMS = 4096

@@ -8,12 +8,12 @@ from urllib.parse import parse_qsl
 import pyarrow as pa
 
 from quantwire_protocol.call import Arguments, Call, freeze, separate
-from quantwire_protocol.codecs import ARROW_FILE, ARROW_STREAM, Decoding, Exchange, Reply, Request, text
+from quantwire_protocol.codecs import ARROW_FILE, ARROW_STREAM, Decoding, Exchange, Reply, Request, json_text
 from quantwire_protocol.codecs.arrow import columns, ipc
+from quantwire_protocol.codecs.json_values import PARSED_BYTES_PER_JSON_BYTE, literal, load_object
 from quantwire_protocol.dtypes import byte_size
 from quantwire_protocol.errors import ArgumentError, MalformedError, show
 from quantwire_protocol.tensor import Spec, Tensor, Tensors
-from quantwire_protocol.values import PARSED_BYTES_PER_JSON_BYTE, literal, load_object
 
 ARGUMENTS_KEY = b"quantwire.arguments"
 _SMALL_BATCH_BYTES = 256 << 10  # Below this, joining batches costs less than a call for each.
@@ -29,7 +29,7 @@ def _arguments(
 ) -> Generator[int, None, tuple[str | None, Arguments, dict[str, Tensor | str]]]:
     """The tensor column's name, the plain arguments, and each tensor argument or the column that it names."""
     stored = (schema.metadata or {}).get(ARGUMENTS_KEY, b"{}")
-    skeleton, payloads = text.split(memoryview(stored))
+    skeleton, payloads = json_text.split(memoryview(stored))
     yield 2 * len(stored) + PARSED_BYTES_PER_JSON_BYTE * len(skeleton)
     arguments = load_object(skeleton)
     for name, value in parse_qsl(request.query.decode(errors="replace"), keep_blank_values=True):
@@ -39,7 +39,7 @@ def _arguments(
     column = arguments.pop("column", None)
     if "x" in arguments:
         raise ArgumentError("x is the table's tensor column; choose it with ?column=")
-    read = text.tensor_reader(payloads)
+    read = json_text.tensor_reader(payloads)
     tensors = separate(request.op, arguments, lambda value: value if isinstance(value, str) else read(value))
     return column, arguments, tensors
 

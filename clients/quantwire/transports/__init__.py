@@ -1,0 +1,1 @@
+"""A transport takes a call and returns its outputs."""

@@ -1,0 +1,170 @@
+"""The JSON encoding: tensors as base64 `data` or as `values`.
+
+Base64 strings are cut out before the JSON is parsed and spliced in after it is written, so the parser never
+scans or copies a payload.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pybase64
+from pydantic_core import to_json
+
+from quantwire_protocol.call import Call
+from quantwire_protocol.codecs import JSON, Decoding, Exchange, Part, Reply, Request
+from quantwire_protocol.codecs.document import read_calls, read_tensor, write_outputs
+from quantwire_protocol.codecs.json_values import (
+    BYTES_PER_VALUE,
+    MAX_JSON_BYTES,
+    PARSED_BYTES_PER_JSON_BYTE,
+    load_object,
+    require_short_json,
+    to_values,
+)
+from quantwire_protocol.dtypes import BITS
+from quantwire_protocol.errors import MalformedError, show
+from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
+
+_DATA = re.compile(rb'"data"\s*:\s*"')
+_PIECE_UNITS = 24 << 10
+_HEADERS = [(b"content-type", JSON.encode())]
+
+
+class Writer:
+    """Describes tensors with a hole where their base64 goes."""
+
+    def __init__(self) -> None:
+        self._payloads: list[Bytes] = []
+
+    def describe(self, tensor: Tensor) -> dict[str, Any]:
+        self._payloads.append(tensor.data)
+        return {"dtype": tensor.dtype, "shape": tensor.shape, "data": len(self._payloads) - 1}
+
+    def finish(self, text: bytes) -> list[Part]:
+        first, *rest = re.split(rb'(?<=\],"data":)(\d+)(?=\})', text)
+        parts: list[Part] = [first]
+        for index, after in zip(rest[::2], rest[1::2], strict=True):
+            parts += (b'"', _to_base64(self._payloads[int(index)]), b'"' + after)
+        return parts
+
+
+def _closing_quote(body: memoryview, start: int) -> int:
+    step = 1024
+    while start < len(body):
+        if (found := body[start : start + step].tobytes().find(b'"')) >= 0:
+            return start + found
+        start, step = start + step, min(step * 4, 1 << 18)
+    raise MalformedError("invalid JSON: a data string never ends")
+
+
+def split(body: memoryview) -> tuple[bytes, dict[int, memoryview]]:
+    """The JSON with a number in place of each data string, and those strings."""
+    pieces: list[Part] = []
+    payloads: dict[int, memoryview] = {}
+    position = size = 0
+    while match := _DATA.search(body, position, position + MAX_JSON_BYTES - size):
+        end = _closing_quote(body, match.end())
+        pieces += (body[position : match.end() - 1], b"%d" % match.end())
+        payloads[match.end()] = body[match.end() : end]
+        size += match.end() - position
+        position = end + 1
+    require_short_json(size + len(body) - position)
+    return b"".join([*pieces, body[position:]]), payloads
+
+
+def _in_pieces(convert: Callable[[memoryview], bytes], source: memoryview, unit: int, size: int) -> Bytes:
+    """pybase64 allocates its result, and faulting in that memory takes ten times as long as the conversion.
+
+    So it gets a piece at a time, and the results go to an array, which has huge pages.
+    """
+    result, filled = np.empty(size, np.uint8), 0
+    for start in range(0, len(source), unit * _PIECE_UNITS):
+        if filled != start // unit * (7 - unit):
+            raise ValueError("padding before the end")
+        piece = convert(source[start : start + unit * _PIECE_UNITS])
+        result.data[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    return result[:filled]
+
+
+def _to_base64(data: Bytes) -> memoryview:
+    return _in_pieces(pybase64.b64encode, data.data, 3, (len(data) + 2) // 3 * 4).data
+
+
+def _strictly_decoded(text: memoryview) -> Bytes:
+    return _in_pieces(partial(pybase64.b64decode, validate=True), text, 4, (len(text) + 3) // 4 * 3)
+
+
+def _from_base64(text: memoryview | str) -> Bytes:
+    if isinstance(text, memoryview):
+        with suppress(ValueError):
+            return _strictly_decoded(text)
+    try:
+        # JSON writers escape "/", "+" or "=", and base64 tools wrap their lines.
+        unescaped = text if isinstance(text, str) else json.loads(b'"%b"' % bytes(text))
+        return _strictly_decoded(memoryview(unescaped.encode().translate(None, b" \t\r\n")))
+    except ValueError as error:
+        raise MalformedError(f"data is not standard base64: {error}") from None
+
+
+def tensor_reader(payloads: dict[int, memoryview]) -> Callable[[Any], Tensor]:
+    """Reads tensors from a document that `split` left these payloads out of."""
+
+    def locate(spec: Spec, data: Any) -> Tensor:
+        text = payloads.pop(data, None) if type(data) is int else data
+        if not isinstance(text, memoryview | str):
+            raise MalformedError(f"data is {show(data)}; expected a base64 string (numbers go in values)")
+        decoded = _from_base64(text)
+        spec.require_bytes(len(decoded))
+        return Tensor(*spec, decoded)
+
+    return lambda node: read_tensor(node, "data", locate)
+
+
+def _wants_values(document: dict[str, Any]) -> list[bool]:
+    """For each call, whether its x came as values."""
+    items = document.get("batch")
+    nodes = [
+        item.get("x", document.get("x")) if isinstance(item, dict) else None
+        for item in (items if isinstance(items, list) else [document])
+    ]
+    return [not (isinstance(node, dict) and "data" in node) for node in nodes]
+
+
+def _as_values(tensor: Tensor) -> dict[str, Any]:
+    return {"dtype": tensor.dtype, "shape": tensor.shape, "values": to_values(tensor)}
+
+
+def decode(request: Request) -> Decoding:
+    yield len(request.body)
+    skeleton, payloads = split(request.body.data)
+    yield len(skeleton) * PARSED_BYTES_PER_JSON_BYTE
+    document = load_object(skeleton)
+    is_batch = document.get("batch") is not None
+    wants_values = _wants_values(document)
+    arguments, tensors = read_calls(request.op, document, tensor_reader(payloads))
+
+    def encode(results: list[Tensors]) -> Reply:
+        writer = Writer()
+        described = [
+            {name: (_as_values if as_values else writer.describe)(tensor) for name, tensor in outputs.items()}
+            for outputs, as_values in zip(results, wants_values, strict=True)
+        ]
+        return Reply(_HEADERS, writer.finish(to_json(write_outputs(described, is_batch))))
+
+    any_values = any(wants_values)
+
+    def encoding_bytes(spec: Spec) -> int:
+        return spec.nbytes * 8 // BITS[spec.dtype] * BYTES_PER_VALUE if any_values else spec.nbytes * 4 // 3
+
+    return Exchange([Call(request.op, arguments, own) for own in tensors], encode, encoding_bytes, is_batch)
+
+
+def read_outputs(body: Bytes) -> list[Tensors]:
+    skeleton, payloads = split(body.data)
+    return read_calls("", load_object(skeleton), tensor_reader(payloads))[1]

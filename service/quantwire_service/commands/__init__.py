@@ -1,0 +1,1 @@
+"""`quantwire-server` and `quantwire-ray`."""

@@ -1,0 +1,94 @@
+"""Runs the app under uvicorn: listens while it warms up, drains on SIGTERM, and exits non-zero on a failure."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import threading
+from types import FrameType
+
+import uvicorn
+
+from quantwire_service.commands.check import check
+from quantwire_service.http.app import App
+from quantwire_service.http.uvicorn_protocol import Connection
+from quantwire_service.runtime import malloc
+from quantwire_service.runtime.service import State
+from quantwire_service.settings import Settings
+
+LAME_DUCK_SECONDS = 1
+"""For this long after SIGTERM the port stays open, so that probes and callers are told rather than refused."""
+DRAIN_SECONDS = 25
+KEEP_ALIVE_SECONDS = 75
+
+
+class Server(uvicorn.Server):
+    def __init__(self, state: State) -> None:
+        settings = state.settings
+        config = uvicorn.Config(
+            App(state),
+            host=settings.host,
+            port=settings.port,
+            loop="uvloop",
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_lame_duck=LAME_DUCK_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        super().__init__(config)
+        self._state = state
+        self._watchers: list[asyncio.Task[None]] = []
+        state.on_failure = self._give_up
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        threading.Thread(target=self._state.warm, name="quantwire-warm-up", daemon=True).start()
+        self._watchers = [asyncio.create_task(self._state.watch()), asyncio.create_task(self._cut_stalled())]
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # uvicorn's own handler raises the signal again at the end, which would make a clean exit non-zero.
+        self._state.drain()
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+    def _give_up(self) -> None:
+        # Calls on a dead device will never finish, so they are not waited for.
+        self.config.timeout_graceful_shutdown = 1
+        self.should_exit = True
+
+    async def _cut_stalled(self) -> None:
+        timeout = self._state.settings.stall_timeout
+        interval = min(timeout / 4, 1)
+        while True:
+            await asyncio.sleep(interval)
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, Connection):
+                    connection.cut_if_stalled(interval, timeout)
+
+
+def configure_process(settings: Settings) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("quantwire").setLevel(settings.log_level.upper())
+    logging.getLogger("uvicorn.error").setLevel(settings.log_level.upper())
+    malloc.keep_freed_memory(settings.max_inflight_bytes // 2)
+
+
+def run(settings: Settings) -> int:
+    """Returns the exit status of `--check`; a server ends the process itself."""
+    configure_process(settings)
+    state = State(settings)
+    if settings.check:
+        return check(state.device, state.pipelines)
+    Server(state).run()
+    logging.shutdown()
+    # An orderly exit would wait for threads that may be stuck in a compiler or on a dead device.
+    os._exit(1 if state.failure else 0)

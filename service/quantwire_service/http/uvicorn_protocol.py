@@ -1,0 +1,160 @@
+"""uvicorn's HTTP protocol, with limits on stalls and on headers, and with less work for each call."""
+
+import asyncio
+import fcntl
+import math
+import sys
+import termios
+from collections.abc import Sized
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from quantwire_protocol.codecs import Headers, Part
+from quantwire_service.http.reply import FILL, SHORT_REPLY
+
+MAX_HEAD_BYTES = 128 << 10
+MAX_PIPELINED = 1024
+PROGRESS_STEPS = 100
+
+
+class _Flow(FlowControl):
+    """Reads no further while requests wait their turn, since nothing has admitted them yet."""
+
+    def __init__(self, transport: asyncio.Transport, waiting: Sized) -> None:
+        super().__init__(transport)
+        self._waiting = waiting
+
+    def resume_reading(self) -> None:
+        if self.read_paused and not self._waiting:
+            super().resume_reading()
+
+
+class _Filler(asyncio.BufferedProtocol):
+    """Stands in for a connection while the rest of a body goes from the socket straight into its buffer."""
+
+    def __init__(self, connection: "Connection", view: memoryview) -> None:
+        self._connection, self._view = connection, view
+        self._step = len(view) // PROGRESS_STEPS + 1
+        self.filled: asyncio.Future[bool] = connection.loop.create_future()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._view
+
+    def buffer_updated(self, nbytes: int) -> None:
+        left, self._view = len(self._view), self._view[nbytes:]
+        self._connection.uploaded += left // self._step - len(self._view) // self._step
+        if not self._view:
+            self._hand_back(True)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._hand_back(False)
+        self._connection.connection_lost(exc)
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()
+
+    def _hand_back(self, whole: bool) -> None:
+        self._view = memoryview(b"")
+        if whole:
+            self._connection.switch_to(self._connection)
+        if not self.filled.done():
+            self.filled.set_result(whole)
+
+
+class Connection(HttpToolsProtocol):
+    _requests = _head_bytes = 0
+    uploaded = 0
+    """Grows as a body makes progress."""
+    _last_seen: tuple[int, ...] = ()
+    _stalled_for = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport, self.pipeline)
+        # A reply gives back its share of memory when writing resumes, so resume only once all of it is out.
+        transport.set_write_buffer_limits(HIGH_WATER_LIMIT, 0)
+
+    def data_received(self, data: bytes) -> None:
+        cycle = self.cycle
+        before = cycle, self.uploaded, cycle and cycle.more_body
+        HttpToolsProtocol.data_received(self, data)
+        cycle = self.cycle
+        self._head_bytes = (
+            self._head_bytes + len(data) if before == (cycle, self.uploaded, cycle and cycle.more_body) else 0
+        )
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self.send_400_response("The request's headers are too large.")
+        elif len(self.pipeline) > MAX_PIPELINED:
+            self.pipeline.clear()
+            self.transport.abort()
+
+    def on_body(self, body: bytes) -> None:
+        self.uploaded += 1
+        cycle = self.cycle
+        if cycle.body or cycle.response_complete:
+            if not isinstance(cycle.body, bytearray):
+                cycle.body = bytearray(cycle.body)
+            super().on_body(body)
+        else:  # Usually the app keeps up, and can have the very bytes that were read.
+            cycle.body = body  # type: ignore[assignment]
+            cycle.message_event.set()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._requests += 1
+        cycle.scope["extensions"] = {SHORT_REPLY: self._reply, FILL: self._fill}  # type: ignore[dict-item]
+        HttpToolsProtocol._start_asgi_task(self, cycle, app)
+
+    def switch_to(self, protocol: asyncio.BaseProtocol) -> None:
+        self.flow.pause_reading()  # uvloop chooses how to read when reading starts.
+        self.transport.set_protocol(protocol)
+        self.flow.resume_reading()
+
+    def _fill(self, rest: memoryview) -> "asyncio.Future[bool] | None":
+        """Reads what is left of a body of known length, sparing three copies. None if ASGI must deliver it."""
+        cycle = self.cycle
+        if cycle.body or not cycle.more_body or self.pipeline or self.transport.is_closing():
+            return None
+        filler = _Filler(self, rest)
+        self.switch_to(filler)
+
+        # The parser never sees these bytes, so the next request gets a new one.
+        self.parser = httptools.HttpRequestParser(self)
+
+        def finish(_: object) -> None:
+            cycle.more_body = False
+
+        filler.filled.add_done_callback(finish)
+        return filler.filled
+
+    def _reply(self, headers: Headers, parts: list[Part]) -> bool:
+        """Sends a short 200 in one write, where ASGI takes two. Returns False in any case but the plainest."""
+        cycle = self.cycle
+        if cycle.disconnected or not cycle.keep_alive or cycle.more_body or self.pipeline or self.flow.write_paused:
+            return False
+        head = b"\r\n".join(map(b": ".join, headers))
+        self.transport.write(b"".join([b"HTTP/1.1 200 OK\r\n", head, b"\r\n\r\n", *parts]))
+        cycle.response_started = cycle.response_complete = True
+        cycle.message_event.set()
+        self.flow.resume_reading()  # No keep-alive timer: `cut_if_stalled` closes what stays idle.
+        return True
+
+    def _unread_level(self) -> int:
+        """Changes whenever the caller has read another hundredth of what is left, the kernel's share included."""
+        if not (unsent := self.transport.get_write_buffer_size()):
+            return 0
+        queued = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+        return 1 + int(math.log(unsent + int.from_bytes(queued, sys.byteorder), 1 + 1 / PROGRESS_STEPS))
+
+    def cut_if_stalled(self, elapsed: float, timeout: float) -> None:
+        """Called now and then. A trickle does not count as progress, since it could hold memory for ever."""
+        cycle, unread = self.cycle, self._unread_level()
+        seen = self._requests, self.uploaded, unread
+        waits_for_peer = unread or self._head_bytes or cycle is None or (cycle.more_body and not cycle.body)
+        waiting = waits_for_peer or cycle.response_complete
+        self._stalled_for = self._stalled_for + elapsed if waiting and seen == self._last_seen else 0
+        self._last_seen = seen
+        if self._stalled_for >= (timeout if waits_for_peer else self.timeout_keep_alive):
+            self.transport.abort()

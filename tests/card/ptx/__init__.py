@@ -1,0 +1,1 @@
+"""Executes PTX with NumPy, as NVIDIA's PTX ISA manual defines it. What is not implemented fails loudly."""

@@ -1,4 +1,4 @@
-# PyPI's torch brings its own CUDA libraries, so the host needs only NVIDIA's driver and container toolkit.
+# Torch brings its own CUDA libraries, so the host needs only NVIDIA's driver and container toolkit.
 ARG BASE=debian:bookworm-slim
 FROM ${BASE}
 
@@ -15,8 +15,13 @@ ENV PATH=/opt/venv/bin:$PATH
 # The dependencies take gigabytes and seldom change, so they get a layer of their own.
 WORKDIR /opt/quantwire
 COPY pyproject.toml constraints.txt ./
+RUN grep '^torch==' constraints.txt > torch.txt
+# PyPI's torch is built for CUDA 13. For an older driver or card, name PyTorch's index of a CUDA 12 build.
+ARG TORCH_INDEX=""
 RUN python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-print(*p["dependencies"], *p["optional-dependencies"]["server"], sep="\n")' > requirements.txt \
+extras = p["optional-dependencies"]; print(*p["dependencies"], *extras["local"], *extras["server"], sep="\n")' > all.txt \
+    && grep -v '^quantwire' all.txt > requirements.txt \
+    && if [ -n "$TORCH_INDEX" ]; then pip install --no-cache-dir --index-url "$TORCH_INDEX" -r torch.txt; fi \
     && pip install --no-cache-dir -c constraints.txt -r requirements.txt
 
 COPY README.md ./
@@ -26,8 +31,10 @@ COPY protocol protocol
 COPY service service
 RUN pip install --no-cache-dir --no-deps .
 
+# GKE mounts the driver at LD_LIBRARY_PATH, and does not run ldconfig.
 ENV QUANTWIRE_HOST=0.0.0.0 \
     HOME=/cache \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NUMBA_CACHE_DIR=/cache/numba \
     TRITON_CACHE_DIR=/cache/triton \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

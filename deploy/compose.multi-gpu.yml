@@ -1,7 +1,7 @@
-# One server for each GPU, behind nginx. For another GPU, add a service here and a line to nginx.conf.
+# One server for each GPU, behind nginx. For another GPU, add a service like gpu1 and a line to nginx.conf.
 # QUANTWIRE_API_KEY=... docker compose -f deploy/compose.multi-gpu.yml up
 x-replica: &replica
-  extends: {file: base.yml, service: server}
+  extends: {file: base.yml, service: replica}
   volumes: ["cache:/cache"]
   environment:
     QUANTWIRE_DEVICE: cuda
@@ -9,6 +9,7 @@ x-replica: &replica
 services:
   gpu0:
     <<: *replica
+    extends: {file: base.yml, service: server} # It builds the image for all.
     deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]}}}
   gpu1:
     <<: *replica

@@ -5,6 +5,7 @@ kind: Deployment
 metadata: {name: quantwire}
 spec:
   replicas: 2
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}} # A surge would wait for a spare GPU.
   selector: {matchLabels: {app: quantwire}}
   template:
     metadata: {labels: {app: quantwire}}

@@ -4,12 +4,11 @@ import subprocess
 import pytest
 import yaml
 
-from quantwire_kernels.engine.pipelines import load_pipelines
+from quantwire_kernels.engine.pipeline_file import load_pipelines
 from quantwire_service.commands.serve import DRAIN_SECONDS, LAME_DUCK_SECONDS
-from tests.support.server import ROOT, environment
+from tests.support.server import ROOT, TOOLS, environment
 
 pytestmark = pytest.mark.deploy
-TOOLS = ROOT / ".scratch" / "tools" / "bin"
 
 
 def compose(file, **variables):
@@ -31,14 +30,17 @@ def test_hadolint():
 )
 def test_compose(file, devices):
     assert "set it to the key that callers must send" in compose(file).stderr
-    finished = compose(file, QUANTWIRE_API_KEY="key")
+    finished = compose(file, QUANTWIRE_API_KEY="key", TORCH_INDEX="an index")
     assert finished.returncode == 0, finished.stderr
-    servers = [each for each in json.loads(finished.stdout)["services"].values() if "build" in each]
+    servers = [each for each in json.loads(finished.stdout)["services"].values() if each["image"] == "quantwire:local"]
+    assert [each["build"] for each in servers if "build" in each] == [
+        {"context": str(ROOT), "dockerfile": "Dockerfile", "args": {"TORCH_INDEX": "an index"}}
+    ]
     assert [each["environment"]["QUANTWIRE_DEVICE"] for each in servers] == devices
     for server, device in zip(servers, devices, strict=True):
         mounts = {volume["target"]: volume["source"] for volume in server["volumes"]}
         assert mounts == {"/cache": "cache", "/pipelines": str(ROOT / "deploy" / "pipelines")}
-        assert server["read_only"] and server["restart"] and server["build"]["context"] == str(ROOT)
+        assert server["read_only"] and server["restart"]
         assert int(server["stop_grace_period"].rstrip("s")) > DRAIN_SECONDS + LAME_DUCK_SECONDS
         assert ("nvidia" in str(server.get("deploy"))) == (device == "cuda")
     assert load_pipelines(ROOT / "deploy" / "pipelines" / "pipelines.yaml") == {}
@@ -52,3 +54,4 @@ def test_the_manifests_probes_name_routes_that_need_no_key():
         "/readyz",
     }
     assert container["resources"]["limits"]["nvidia.com/gpu"] == 1
+    assert deployment["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}

@@ -75,6 +75,10 @@ def test_it_builds_a_c_extension_as_triton_will(image):
     assert finished.stdout.strip() == "probe", finished.stderr
 
 
+def test_it_looks_for_the_driver_where_gke_mounts_it(image):
+    assert "/usr/local/nvidia/lib64" in inside(image, 'echo "$LD_LIBRARY_PATH"').stdout.strip().split(":")
+
+
 def test_it_passes_check_and_fills_its_cache(image):
     finished = inside(image, "quantwire-server --check && ls /cache")
     assert finished.returncode == 0 and "numba" in finished.stdout, finished.stderr

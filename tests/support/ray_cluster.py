@@ -6,11 +6,13 @@ that has nothing but loopback. `run_isolated` makes one, and its processes end w
 
 import json
 import os
-import re
+import secrets
 import signal
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -52,6 +54,16 @@ def replicas():
     return [each for each in details["replicas"] if each["state"] == "RUNNING"]
 
 
+def who_answers(pids):
+    """Which of these replicas logs a refusal. Start times would not tell them apart: they count in 10 ms steps."""
+    name = secrets.token_hex(8)
+    with suppress(httpx.HTTPError):
+        httpx.post(f"{URL}/v1/ops/{name}", headers={"Authorization": "Bearer key"}, timeout=30)
+    logs = Path(os.environ["RAY_TMPDIR"], "ray", "session_latest", "logs")
+    time.sleep(0.2)  # Ray's own thread writes the file.
+    return next((pid for pid in pids if any(name in log.read_text() for log in logs.glob(f"worker-*-{pid}.err"))), None)
+
+
 def main():
     if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
         sys.exit("this must run in a network namespace with nothing but loopback")
@@ -64,24 +76,13 @@ def main():
     ray.init(address="auto")
     wait_until(lambda: status_of(8000, "/readyz") == 200 and len(replicas()) == 2, 90)
     client, before = Client(URL, api_key="key"), replicas()
-    pids = [each["pid"] for each in before]
-    started = {psutil.Process(pid).create_time(): pid for pid in pids}
-    answered = []
-
-    def note_who_answers():
-        try:
-            reply = httpx.get(f"{URL}/metrics", headers={"Authorization": "Bearer key"}, timeout=30)
-        except httpx.HTTPError:
-            return None
-        if found := re.search(r"\nprocess_start_time_seconds (\S+)", reply.text):
-            answered.extend(pid for time, pid in started.items() if abs(time - float(found[1])) < 0.005)
-        return found
+    pids, answered = [each["pid"] for each in before], []
 
     def kill():
         # Ray prefers the nearest replica, so the one to kill is the one that has been answering.
-        wait_until(note_who_answers)
+        answered.append(wait_until(lambda: who_answers(pids)))
         os.kill(answered[0], signal.SIGKILL)
-        wait_until(note_who_answers)
+        answered.append(wait_until(lambda: who_answers(pids), 60))
 
     arrays = {
         "16 KiB": np.ones((1, 4096), np.float32),

@@ -7,8 +7,9 @@ from math import prod
 import torch
 
 from benchmarks import peers
+from quantwire_kernels.backends.transfers import Region
 from quantwire_kernels.engine.sample_calls import sample_arguments
-from quantwire_kernels.planning.builder import PADDING
+from quantwire_kernels.plan import FIRST_INPUT, MAIN, PADDING, padded
 from quantwire_kernels.planning.planner import make_plan
 from quantwire_protocol.call import Call, freeze, separate
 from quantwire_protocol.dtypes import BITS
@@ -45,23 +46,25 @@ class OnDevice:
 
     def __init__(self, backend, call, sets=2):
         self.call = call
-        self.plan = make_plan(call.op, call.arguments, call.tensors, backend.operand_dtypes)
+        self.plan = make_plan(call)
         made = [
             torch.zeros(size, dtype=torch.uint8, device=backend.device)
-            for size in (self.plan.output_bytes, self.plan.scratch_bytes)
+            for size in (padded(self.plan.main_bytes), self.plan.further_bytes, self.plan.scratch_bytes)
         ]
         self.spaces = [
             [*made, *(random_bytes(spec, backend.device) for spec in call.tensors.values())] for _ in range(sets)
         ]
-        self.moved = sum(spec.nbytes for spec in [*call.tensors.values(), *(spec for _, spec, _ in self.plan.outputs)])
+        self.moved = sum(spec.nbytes for spec in [*call.tensors.values(), *(each.spec for each in self.plan.outputs)])
 
     def ours(self, launchers):
+        regions = [[Region.of(space) for space in spaces] for spaces in self.spaces]
+
         def run(turn):
-            spaces = self.spaces[turn % len(self.spaces)]
+            spaces = regions[turn % len(regions)]
             for buffer in self.plan.zeroed:
-                spaces[buffer.space][buffer.offset : buffer.stop].zero_()
-            for launch in launchers:
-                launch(spaces)
+                spaces[buffer.space].bytes(buffer.offset, buffer.stop).zero_()
+            for launcher in launchers:
+                launcher.run(spaces)
 
         return run
 
@@ -71,7 +74,7 @@ class OnDevice:
                 self.call,
                 {
                     path: peers.typed(data, spec)
-                    for (path, spec), data in zip(self.call.tensors.items(), spaces[2:], strict=True)
+                    for (path, spec), data in zip(self.call.tensors.items(), spaces[FIRST_INPUT:], strict=True)
                 },
             )
             for spaces in self.spaces
@@ -85,8 +88,8 @@ class OnDevice:
         return lambda turn: buffers[2].copy_(buffers[turn % 2])
 
     def y(self):
-        _, spec, place = self.plan.outputs[0]
-        return peers.typed(self.spaces[0][0][place], spec)
+        y = self.plan.outputs[0]
+        return peers.typed(self.spaces[0][MAIN][y.place], y.spec)
 
 
 def seconds(run, repeats=5, turns=8):

@@ -100,7 +100,7 @@ def measure_share(cases, deadline, compiled_all, card):
     with card:
         for case in cases:
             buffers = OnDevice(backend, sample(*case, X_BYTES))
-            ours = buffers.ours([backend.launcher(step) for step in buffers.plan.passes])
+            ours = buffers.ours([backend.launcher(pass_) for pass_ in buffers.plan.passes])
             times = {"copy": seconds(buffers.copy()), "quantwire": seconds(ours)}
             ours(0)
             for name, function in rivals[case].items():
@@ -127,14 +127,11 @@ def kernels():
 
 
 def round_trips():
-    """From a decoded 16 KiB call in pinned memory to its result there."""
+    """From a decoded 16 KiB call to its result in host memory."""
     engine, runs = Engine(TritonBackend(DEVICE)), {}
     for label, op, arguments in sample_arguments(1, 4096, "float32"):
         if label in ("scale", "layer_norm", "dynamic_quantize int8 rows"):
             call = make_call(op, **arguments)
-            for path, tensor in call.tensors.items():
-                call.tensors[path] = tensor._replace(data=engine.backend.allocate(len(tensor.data)))
-                call.tensors[path].data[:] = tensor.data
             runs[label] = lambda call=call: engine.run(call)
     return interleaved(runs, 1 if TOY else 5, 0.1)
 

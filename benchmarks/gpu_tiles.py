@@ -1,4 +1,4 @@
-"""Times other tiles beside the one that `choose_tile` picks: the tool for tuning it to a card.
+"""Times other tiles beside the one that `choose_tiling` picks: the tool for tuning it to a card.
 
 python -m benchmarks.gpu_tiles OUT.json [--labels REGEX] [--widths 384 4096] [--dtypes bfloat16]
 """
@@ -15,33 +15,34 @@ import torch
 
 from benchmarks.gpu_kernels import LABELS, OnDevice, sample, seconds
 from quantwire_kernels.backends.gpu.backend import TritonBackend
-from quantwire_kernels.backends.gpu.variant import Tile, choose_tile, describe
-from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS
-from quantwire_kernels.planning.fusion import next_power_of_two
+from quantwire_kernels.backends.gpu.variant import Tiling, choose_tiling, specialise
+from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, next_power_of_two
 from quantwire_kernels.planning.planner import make_plan
 
 
-def candidates(step):
-    chosen, whole = choose_tile(step), next_power_of_two(step.block)
-    reduces = any(each.kind in NORMS + BLOCK_REDUCTIONS for each in step.code)
+def candidates(pass_):
+    chosen, whole = choose_tiling(pass_), next_power_of_two(pass_.block)
+    reduces = pass_.primitives & (NORMS | BLOCK_REDUCTIONS)
     tiles = [chosen]
     for warps, per_thread in product((1, 2, 4, 8, 16, 32), (8, 16, 32, 64, 128)):
         elements = 32 * warps * per_thread
         if (
             reduces
-            and step.block == step.width
-            and not step.flat
+            and pass_.block == pass_.width
+            and not pass_.flat
             and elements == max(whole, min(elements, 8192)) <= 65536
         ):
-            tiles.append(Tile(elements // whole, 1, whole, warps))
+            tiles.append(Tiling(elements // whole, 1, whole, warps))
         if chosen.loops and warps >= 4 and per_thread <= 32:
-            tiles.append(Tile(1, 1, elements, warps, loops=True))
-        elif warps <= 8 and per_thread <= 64 and step.flat:
-            tiles.append(Tile(1, 1, elements, warps))
-        elif warps <= 4 and per_thread <= 64 and not chosen.loops and (step.block != step.width or not reduces):
+            tiles.append(Tiling(1, 1, elements, warps, loops=True))
+        elif warps <= 8 and per_thread <= 64 and pass_.flat:
+            tiles.append(Tiling(1, 1, elements, warps))
+        elif warps <= 4 and per_thread <= 64 and not chosen.loops and (pass_.block != pass_.width or not reduces):
             for span in (128, min(elements, 1024)):
                 columns = min(whole, span)
-                tiles.append(Tile(elements // span, span // columns if step.block != step.width else 1, columns, warps))
+                tiles.append(
+                    Tiling(elements // span, span // columns if pass_.block != pass_.width else 1, columns, warps)
+                )
     return list(dict.fromkeys(tiles))
 
 
@@ -52,17 +53,17 @@ def start(lock):
 
 def tune(case):
     call, rows = sample(*case, 256 << 20), []
-    plan = make_plan(call.op, call.arguments, call.tensors, backend.operand_dtypes)
+    plan = make_plan(call)
     options = [
-        (index, tile, backend.starter(describe(step, backend.capability, tile)))
-        for index, step in enumerate(plan.passes)
-        for tile in (candidates(step) if step.source.length > 1 << 24 else [choose_tile(step)])
+        (index, tile, backend.launcher_of(specialise(pass_, backend.capability, tile)))
+        for index, pass_ in enumerate(plan.passes)
+        for tile in (candidates(pass_) if pass_.source.length > 1 << 24 else [choose_tiling(pass_)])
     ]
     with card:
         buffers = OnDevice(backend, call)
         copy = seconds(buffers.copy(), 3, 4)
-        for index, tile, launch in options:
-            time = seconds(lambda turn, launch=launch, spaces=buffers.spaces: launch(spaces[turn % 2]), 3, 4)
+        for index, tile, launcher in options:
+            time = seconds(buffers.ours([launcher]), 3, 4)
             rows.append({"case": case, "pass": index, "tile": tile, "share_of_copy": copy / time})
         del buffers
         torch.cuda.empty_cache()

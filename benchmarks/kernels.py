@@ -27,7 +27,7 @@ def as_torch(tensor):
 
 def contestants(engine, label, op, arguments, all_peers):
     call = make_call(op, **arguments)
-    outputs = engine.run(call)
+    (outputs,) = engine.run(call)
     given = peers.torch_arguments(call, {path: as_torch(tensor) for path, tensor in call.tensors.items()})
     others = {"eager": lambda: peers.EAGER[label](**given)}
     if all_peers:

@@ -4,6 +4,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import card
+
+if card.CAPABILITY:
+    card.install()
 # Triton decides at import whether kernels compile or run in its interpreter.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

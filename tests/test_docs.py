@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from quantwire_kernels.engine.pipelines import load_pipelines
+from quantwire_kernels.engine.pipeline_file import load_pipelines
 from quantwire_service.settings import Settings
 from tests.support.bodies import fixed_lists
 from tests.support.server import ROOT, environment, write_pipelines

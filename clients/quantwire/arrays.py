@@ -1,15 +1,16 @@
 """Between callers' arrays and tensors. Torch is used only if the caller has already imported it."""
 
 import sys
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from quantwire_protocol.call import freeze
+from quantwire_protocol.codecs.json_text import tensor_reader
+from quantwire_protocol.codecs.json_values import literal
 from quantwire_protocol.dtypes import BITS, NUMPY
 from quantwire_protocol.errors import ArgumentError, show
-from quantwire_protocol.ops import OPS, Op
-from quantwire_protocol.tensor import Tensor
+from quantwire_protocol.tensor import MAX_RANK, Spec, Tensor
 
 # Torch cannot compute with 4-bit types, so it gets the same values in 8 bits.
 _WIDER = {"int4": "int8", "uint4": "uint8", "float4_e2m1fn": "float8_e4m3fn"}
@@ -19,11 +20,29 @@ def _is_torch(value: object) -> bool:
     return not isinstance(value, np.ndarray) and isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def to_tensor(array: Any) -> Tensor:
-    if not _is_torch(array):
-        if isinstance(array, np.ma.MaskedArray) and array.mask.any():
-            raise ArgumentError("cannot send a masked array; fill it first")
-        return Tensor.from_numpy(np.asarray(array))
+def stacked(value: Any) -> Any:
+    """Rows that are arrays of their own, in a list or a pandas Series, as one array. Anything else as it is."""
+    is_sequence = isinstance(value, list | tuple) or (getattr(value, "dtype", None) == "O" and value.ndim == 1)
+    first: Any = next(iter(value), None) if is_sequence else None
+    if not (_is_torch(first) or isinstance(first, np.ndarray) or (isinstance(first, list) and hasattr(value, "ndim"))):
+        return value
+    rows = list(value)
+    if isinstance(first, list):
+        return rows
+    for index, row in enumerate(rows):
+        if (type(row), getattr(row, "dtype", None), getattr(row, "shape", None)) != (
+            type(first),
+            first.dtype,
+            first.shape,
+        ):
+            found = f"{row.dtype} {list(row.shape)}" if isinstance(row, type(first)) else show(row)
+            raise ArgumentError(f"row {index} is {found}; expected {first.dtype} {list(first.shape)}, as the first is")
+    if _is_torch(first):
+        return sys.modules["torch"].stack(rows)
+    return (np.ma.stack if isinstance(first, np.ma.MaskedArray) else np.stack)(rows)
+
+
+def _from_torch(array: Any, card: str | None) -> Tensor:
     torch = sys.modules["torch"]
     dtype, shape = str(array.dtype).removeprefix("torch."), tuple(array.shape)
     if dtype == "float4_e2m1fn_x2" and shape:
@@ -32,21 +51,41 @@ def to_tensor(array: Any) -> Tensor:
         raise ArgumentError(f"cannot send a {array.layout} tensor of {array.dtype}; expected dense {', '.join(BITS)}")
     if not array.numel():
         return Tensor(dtype, shape, np.empty(0, np.uint8))
-    dense = array.detach().resolve_neg().contiguous().cpu()
-    return Tensor(dtype, shape, dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy())
+    dense = array.detach().resolve_neg().contiguous()
+    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    return Tensor(dtype, shape, data if card and str(data.device) == card else data.cpu().numpy())
 
 
-def like(example: object, tensor: Tensor) -> Any:
+def to_tensor(value: Any, card: str | None = None) -> Tensor:
+    """Shares the value's memory where it can. What is on the device `card` stays there."""
+    if type(value) is np.ndarray and value.ndim <= MAX_RANK and not value.dtype.hasobject:
+        return Tensor.from_numpy(value)
+    if isinstance(value, Tensor):
+        return value
+    value = stacked(value)
+    if isinstance(value, list | tuple | dict | str):
+        return tensor_reader({})(literal(freeze(value)))
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise ArgumentError("cannot send a masked array; fill it first")
+    tensor = _from_torch(value, card) if _is_torch(value) else Tensor.from_numpy(np.asarray(value))
+    Spec.parse(*tensor.spec)
+    return tensor
+
+
+def like(example: Any, tensor: Tensor) -> Any:
     """The tensor as the kind of array that `example` is, and on its device."""
     if not _is_torch(example):
-        return tensor.to_numpy()
+        return tensor.on_host().to_numpy()
     torch = sys.modules["torch"]
-    if tensor.dtype in _WIDER:
-        tensor = Tensor.from_numpy(tensor.to_numpy().astype(np.float32).astype(NUMPY[_WIDER[tensor.dtype]]))
-    dtype, device = getattr(torch, tensor.dtype), example.device  # type: ignore[attr-defined]
+    dtype = getattr(torch, _WIDER.get(tensor.dtype, tensor.dtype))
     if not len(tensor.data):
-        return torch.empty(tensor.shape, dtype=dtype, device=device)
-    return torch.from_numpy(tensor.data).view(dtype).view(tensor.shape).to(device)
+        return torch.empty(tensor.shape, dtype=dtype, device=example.device)
+    data = (torch.from_numpy(tensor.data) if isinstance(tensor.data, np.ndarray) else tensor.data).to(example.device)
+    if tensor.dtype in _WIDER:
+        nibbles = Tensor(tensor.dtype, (256, 2), np.arange(256, dtype=np.uint8)).to_numpy()
+        pairs = torch.from_numpy(nibbles.astype(np.float32).astype(NUMPY[_WIDER[tensor.dtype]]).view(np.uint8))
+        data = pairs.to(example.device)[data.int()].flatten()[: torch.Size(tensor.shape).numel()]
+    return data.view(dtype).view(tensor.shape)
 
 
 def require_writable(out: Any) -> None:
@@ -58,7 +97,25 @@ def require_writable(out: Any) -> None:
         )
 
 
-def write_into(out: Any, tensor: Tensor) -> Any:
+def _overlap(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return type(first) is type(second) and np.may_share_memory(first, second)
+    return bool(first.data_ptr() - len(second) < second.data_ptr() < first.data_ptr() + len(first))
+
+
+def as_destination(out: Any, inputs: list[Tensor], card: str | None) -> Tensor | None:
+    """`out` as memory that a kernel may fill, if it is laid out as a result is and overlaps no input."""
+    if _is_torch(out):
+        is_dense = out.layout == sys.modules["torch"].strided and out.is_contiguous() and not out.is_neg()
+        is_plain = is_dense and str(out.device) in ("cpu", card) and str(out.dtype).removeprefix("torch.") in BITS
+    else:
+        is_plain = type(out) is np.ndarray and out.flags.c_contiguous and out.dtype.isnative and out.dtype.name in BITS
+    if not is_plain or out.ndim > MAX_RANK or BITS[(tensor := to_tensor(out, card)).dtype] < 8:
+        return None
+    return None if any(_overlap(tensor.data, each.data) for each in inputs) else tensor
+
+
+def write_into(out: Any, tensor: Tensor) -> None:
     result = like(out, tensor)
     dtype = out.dtype if _is_torch(out) else out.dtype.newbyteorder("=")
     if (dtype, out.shape) != (result.dtype, result.shape):
@@ -67,37 +124,9 @@ def write_into(out: Any, tensor: Tensor) -> Any:
         out.detach().copy_(result)
     else:
         out[...] = result
-    return out
 
 
-def plain(op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments with their steps as dicts, and without those left at None."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    for name in OPS[op].tensor_arguments if op in OPS else ():
-        # As in ONNX, the type of a scalar such as np.uint8(128) has a meaning.
-        if isinstance(given.get(name), np.generic) and given[name].itemsize < 4:
-            given[name] = np.asarray(given[name])
-    if isinstance(given.get("steps"), list | tuple):
-        given["steps"] = [_plain_step(step) for step in given["steps"]]
-    return given
-
-
-def _plain_step(step: object) -> object:
-    if isinstance(step, Op):
-        step = {"op": step.op, **{name: value for name, value in step if name in step.model_fields_set}}
-    return plain(str(step.get("op")), step) if isinstance(step, Mapping) else step
-
-
-def json_default(describe: Callable[[Tensor], object]) -> Callable[[Any], object]:
-    """Tells a JSON encoder what to write for arrays, NumPy scalars and dtypes."""
-
-    def default(value: Any) -> object:
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, np.dtype | type) or type(value).__name__ == "dtype":
-            return str(np.dtype(value) if isinstance(value, type) else value).removeprefix("torch.")
-        if hasattr(value, "__array__"):
-            return describe(to_tensor(value))
-        raise ArgumentError(f"cannot send {show(value)}; expected an array, a number, a string or a list")
-
-    return default
+def note_written(out: Any) -> None:
+    """So that autograd knows, as it would after `copy_`."""
+    if _is_torch(out) and not out.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(out)

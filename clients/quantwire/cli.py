@@ -4,10 +4,10 @@ import json
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import pyarrow as pa
 import typer
 from rich.console import Console
 from rich.filesize import decimal
@@ -15,61 +15,56 @@ from rich.progress import Progress
 from rich.table import Table
 
 from quantwire.client import DEFAULT_URL, Client
-from quantwire.files.arrow import apply_arrow
-from quantwire.files.npy import apply_npy
-from quantwire.files.parquet import apply_parquet
-from quantwire.files.run import Job
-from quantwire.files.safetensors import apply_safetensors
-from quantwire.files.tensor_file import read_reference
-from quantwire_protocol.codecs.json_values import literal
-from quantwire_protocol.errors import ArgumentError, AuthError, QuantwireError, TransportError, show
+from quantwire.files import apply as files
+from quantwire.files.drafts import ENDING_SIGNALS
+from quantwire.files.settings import Settings
+from quantwire_protocol import VERSION
+from quantwire_protocol.errors import ArgumentError, AuthError, QuantwireError, TransportError
 
-app = typer.Typer(
-    help="Runs quantization ops on a Quantwire server.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Url = Annotated[str, typer.Option(envvar="QUANTWIRE_URL", help="The server.")]
+Url = Annotated[
+    str | None,
+    typer.Option(envvar="QUANTWIRE_URL", help=f"The server. By default {DEFAULT_URL}, or else this process."),
+]
 ApiKey = Annotated[str | None, typer.Option(envvar="QUANTWIRE_API_KEY", help="Its key, if it has one.")]
+Pipelines = Annotated[Path | None, typer.Option(help="Compute in this process, with this YAML file's pipelines.")]
 
-_KINDS = {
-    **dict.fromkeys((".parquet", ".pq"), apply_parquet),
-    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), apply_arrow),
-    ".npy": apply_npy,
-    ".safetensors": apply_safetensors,
-}
-_ADVICE: dict[type, str] = {
-    TransportError: "; start one with quantwire-server, or point --url at it",
-    AuthError: "; give it with --api-key or QUANTWIRE_API_KEY",
-}
+_PROBE_SECONDS = 2
 
 
-def _client(url: str, api_key: str | None) -> Client:
-    # The server reads several keys from the same variable; any one of them will do.
-    return Client(url, api_key=api_key and api_key.split(",")[0])
+def _is_answered(api_key: str | None) -> bool:
+    """Whether a Quantwire server is at the default address."""
+    try:
+        with Client(DEFAULT_URL, api_key=api_key, timeout=_PROBE_SECONDS, retries=0) as client:
+            client.ops()
+    except QuantwireError as error:
+        return error.request_id is not None
+    return True
 
 
-def _with_files(value: Any) -> Any:
-    """Reads each `@file` reference, in a chain's steps too."""
-    if isinstance(value, str) and value.startswith("@"):
-        return literal(Path(value[1:]).read_text("utf-8-sig")) if value.endswith(".json") else read_reference(value)
-    if isinstance(value, list) and all(isinstance(step, dict) for step in value):
-        return [{name: _with_files(each) for name, each in step.items()} for step in value]
-    return value
+def _client(url: str | None, api_key: str | None, pipelines: Path | None) -> Client:
+    api_key = api_key and api_key.split(",")[0]  # The server reads several from the same variable.
+    if url and pipelines:
+        raise ArgumentError("--pipelines is for computing in this process; leave out --url and QUANTWIRE_URL")
+    if url or (not pipelines and _is_answered(api_key)):
+        return Client(url or DEFAULT_URL, api_key=api_key)
+    # A file is in the host's memory, and no card repays the trip.
+    client = Client.local("cpu", pipelines)
+    reason = "" if pipelines else f"no server answers at {DEFAULT_URL}, so "
+    print(f"quantwire: {reason}computing in this process", file=sys.stderr)
+    return client
 
 
-def _arguments(settings: list[str]) -> dict[str, Any]:
-    arguments = {}
-    for setting in settings:
-        name, equals, value = (part.strip() for part in setting.partition("="))
-        if name == "column":
-            raise ArgumentError("column is not an argument of an op; give it as --column")
-        if not equals or name in arguments or name in ("op", "out", "x"):
-            raise ArgumentError(f"cannot use --set {show(setting)}; expected NAME=VALUE, once for each argument")
-        arguments[name] = _with_files(_with_files(literal(value)))
-    return arguments
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"quantwire {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def quantwire(version: Annotated[bool, typer.Option("--version", callback=_print_version)] = False) -> None:
+    """Runs quantization ops over files, on a Quantwire server or in this process."""
 
 
 @app.command()
@@ -77,51 +72,39 @@ def apply(
     op: Annotated[str, typer.Argument(metavar="OP", help="An op or a pipeline.")],
     source: Annotated[Path, typer.Argument(metavar="IN", help="A Parquet, Arrow, .npy or safetensors file.")],
     target: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The file to write, of IN's kind.")],
-    column: Annotated[str | None, typer.Option(help="The tensor column; for safetensors, a name or a glob.")] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option("--column", help="A tensor column; for safetensors, a name or a glob. It may be repeated."),
+    ] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="JSON, a column or sibling tensor, or @FILE[:TENSOR]."),
     ] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     api_key: ApiKey = None,
+    pipelines: Pipelines = None,
 ) -> None:
     """Runs an op or a pipeline over a file. OUT appears only on success, and may be IN."""
     started = time.monotonic()
-    stream = _KINDS.get(source.suffix.lower())
-    if stream is None:
-        raise ArgumentError(f"cannot tell what {source} holds; expected a name that ends in {', '.join(_KINDS)}")
-    if target.is_dir() or _KINDS.get(target.suffix.lower(), stream) is not stream:
-        raise ArgumentError(f"OUT is {target}; expected a file of IN's kind, {source.suffix}")
-    size, arguments = source.stat().st_size, _arguments(settings or [])
+    files.stream_for(source, target)  # Mistakes show before an engine is started.
+    size, given = source.stat().st_size, Settings(settings or [])
     console = Console(stderr=True)
     with (
-        _client(url, api_key) as client,
+        _client(url, api_key, pipelines) as client,
         Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
     ):
-        offered = client.ops()
-        grains = {each["name"]: each.get("row_grain") for each in offered["ops"] + offered["pipelines"]}
-        if op not in grains:
-            raise ArgumentError(f"unknown op {show(op)}; expected one of {', '.join(grains)}")
-        job = Job(client, op, source, target, column, arguments, grains[op], progress, progress.add_task(op, total=1))
-        try:
-            stream(job)
-            job.publish()
-        except (pa.ArrowException, json.JSONDecodeError) as error:
-            raise ArgumentError(
-                f"cannot convert {source}; check that it is a whole {source.suffix} file of known types: {error}"
-            ) from None
-        finally:
-            job.discard()
-    for note in job.notes:
+        advance = partial(progress.advance, progress.add_task(op, total=1))
+        run = files.apply(client.transport, op, source, target, columns or [], given, advance)
+    for note in run.notes:
         print(note)
     seconds = time.monotonic() - started
-    print(f"{target}: {job.rows:,} rows, {decimal(size)} in {seconds:.1f} s, {decimal(int(size / seconds))}/s")
+    print(f"{target}: {run.rows:,} rows, {decimal(size)} in {seconds:.1f} s, {decimal(int(size / seconds))}/s")
 
 
 @app.command()
-def ops(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
-    """Lists the server's ops and pipelines, with their arguments."""
-    with _client(url, api_key) as client:
+def ops(url: Url = None, api_key: ApiKey = None, pipelines: Pipelines = None) -> None:
+    """Lists the ops and pipelines, with their arguments."""
+    with _client(url, api_key, pipelines) as client:
         offered = client.ops()
     table = Table("name", "arguments", "outputs", box=None)
     table.columns[0].no_wrap = True
@@ -136,13 +119,20 @@ def ops(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     Console(markup=False).print(table)
 
 
+def _advice(error: Exception) -> str:
+    if isinstance(error, TransportError) and "refused" in str(error) and "proxy" not in str(error):
+        return "; start one with quantwire-server, or point --url at it"
+    return "; give it with --api-key or QUANTWIRE_API_KEY" if isinstance(error, AuthError) else ""
+
+
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # So that drafts are removed.
+    for number in ENDING_SIGNALS:  # So that drafts are removed. What nohup ignores stays ignored.
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         app()
     except (QuantwireError, OSError) as error:
-        advice = _ADVICE.get(type(error), "")
-        sys.exit(f"quantwire: {' '.join(str(error).split())}{advice}")
+        sys.exit(f"quantwire: {' '.join(str(error).split())}{_advice(error)}")
 
 
 if __name__ == "__main__":

@@ -1,27 +1,44 @@
-"""The two clients. They only send, wait and close; everything else is in `session` and `methods`."""
+"""The two clients. They differ only in whether they block or are awaited."""
 
-import asyncio
-import time
-from collections.abc import Coroutine
-from typing import Any, Literal, Self, TypeVar
+import os
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import httpx
 
 from quantwire.methods import Methods
-from quantwire.session import Flow, Request, Session
-from quantwire.transports.http import AsyncTransport, SyncTransport
+from quantwire.transports.base import Flow, Transport
+from quantwire.transports.http import HttpTransport, Verify
+from quantwire_protocol.errors import StartError
+
+if TYPE_CHECKING:
+    from quantwire.transports.local import LocalTransport
 
 T = TypeVar("T")
 DEFAULT_URL = "http://127.0.0.1:8000"
 Later = Coroutine[Any, Any, T]
 
 
-class Client(Methods[Any, dict[str, Any], list[dict[str, Any]]]):
-    """Safe to share between threads, and to use after a fork.
+def _local_transport(device: str, pipelines: Path | None) -> "LocalTransport":
+    if missing := [name for name in ("numba", "ruamel", "torch") if find_spec(name) is None]:
+        raise StartError(
+            f"computing in this process needs the extra quantwire[local] ({', '.join(missing)} not found); "
+            "in a clone, install it with: pip install '.[local]'"
+        )
+    from quantwire.transports.local import LocalTransport
 
-    `timeout` is in seconds, for a whole call with its retries. A 503 or a broken connection is tried again up
-    to `retries` times.
-    """
+    return LocalTransport(device, pipelines)
+
+
+class _Opened:
+    """How a client comes to be. It pickles as its settings."""
+
+    transport: Transport
+    _open_again: Callable[[], Any]
+    _may_block: bool
 
     def __init__(
         self,
@@ -31,25 +48,40 @@ class Client(Methods[Any, dict[str, Any], list[dict[str, Any]]]):
         timeout: float | None = 120,
         retries: int = 5,
         encoding: Literal["binary", "base64"] = "binary",
-        transport: httpx.BaseTransport | None = None,
+        headers: Mapping[str, str] | None = None,
+        verify: Verify = True,
+        transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        self.session = Session(timeout, retries, encoding)
-        self._transport = SyncTransport(url, api_key, transport)
+        """`timeout` is in seconds, for a whole call. A 503 or a broken connection is tried again `retries` times."""
+        settings: dict[str, Any] = {"api_key": api_key, "timeout": timeout, "retries": retries, "encoding": encoding}
+        settings |= {"headers": headers, "verify": verify, "transport": transport}
+        self.transport = HttpTransport(url, **settings)
+        self._open_again = partial(type(self), url, **settings)
 
-    def drive(self, flow: Flow[T]) -> T:
-        try:
-            step = next(flow)
-            while True:
-                if isinstance(step, Request):
-                    step = flow.send(self._transport.send(step))
-                else:
-                    time.sleep(step)
-                    step = next(flow)
-        except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
+    @classmethod
+    def local(cls, device: str = "auto", pipelines: str | os.PathLike[str] | None = None) -> Self:
+        """The same engine in this process, with no server. `device` and `pipelines` are as the server's flags."""
+        client, path = cls.__new__(cls), None if pipelines is None else Path(pipelines).expanduser().absolute()
+        client.transport = transport = _local_transport(str(device), path)
+        client._open_again = partial(cls.local, str(device), path)
+        if cls._may_block:  # Otherwise the first call starts it, on a thread.
+            transport.start()
+        return client
+
+    def __reduce__(self) -> tuple[Callable[[], Any], tuple[()]]:
+        return self._open_again, ()
+
+
+class Client(_Opened, Methods[Any, dict[str, Any], list[dict[str, Any]]]):
+    """Safe to share between threads, and to use after a fork."""
+
+    _may_block = True
+
+    def _drive(self, flow: Flow[T]) -> T:
+        return self.transport.drive(flow)
 
     def close(self) -> None:
-        self._transport.close()
+        self.transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -58,36 +90,16 @@ class Client(Methods[Any, dict[str, Any], list[dict[str, Any]]]):
         self.close()
 
 
-class AsyncClient(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[str, Any]]]]):
+class AsyncClient(_Opened, Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[str, Any]]]]):
     """`Client` for asyncio: the same arguments and methods, awaited."""
 
-    def __init__(
-        self,
-        url: str = DEFAULT_URL,
-        *,
-        api_key: str | None = None,
-        timeout: float | None = 120,
-        retries: int = 5,
-        encoding: Literal["binary", "base64"] = "binary",
-        transport: httpx.AsyncBaseTransport | None = None,
-    ) -> None:
-        self.session = Session(timeout, retries, encoding)
-        self._transport = AsyncTransport(url, api_key, transport)
+    _may_block = False
 
-    async def drive(self, flow: Flow[T]) -> T:
-        try:
-            step = next(flow)
-            while True:
-                if isinstance(step, Request):
-                    step = flow.send(await self._transport.send(step))
-                else:
-                    await asyncio.sleep(step)
-                    step = next(flow)
-        except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
+    def _drive(self, flow: Flow[T]) -> Later[T]:
+        return self.transport.drive_async(flow)
 
     async def aclose(self) -> None:
-        await self._transport.close()
+        await self.transport.aclose()
 
     close = aclose
 

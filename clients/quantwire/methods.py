@@ -1,10 +1,11 @@
-"""The typed methods, written once. Each hands a flow to `drive`, which `AsyncClient` makes a coroutine."""
+"""The typed methods, written once. Each hands a flow to `_drive`, which `AsyncClient` makes a coroutine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Never, TypeVar
 
-from quantwire.session import Flow, Session
+from quantwire import calls
+from quantwire.transports.base import Flow, Transport
 from quantwire_protocol.dtypes import DType, Float, Quantized
 from quantwire_protocol.ops import Op
 
@@ -20,35 +21,33 @@ Batch = TypeVar("Batch")
 class Methods(ABC, Generic[Result, Named, Batch]):
     """An op's method returns `y`, or a tuple of `y` and the further outputs. `out=` receives `y`."""
 
-    session: Session
+    transport: Transport
+    """Not part of the stable interface."""
 
     @abstractmethod
-    def drive(self, flow: Flow[Any]) -> Any:
-        """Does a flow's sending and sleeping. Not part of the stable interface."""
+    def _drive(self, flow: Flow[Any]) -> Any: ...
 
-    def _op(self, op: str, given: dict[str, Any]) -> Result:
-        """`given` is a method's `locals()`."""
-        unknown = given.pop("unknown")  # Passed on, so that they are refused with the way out.
-        x, out, _ = given.pop("x"), given.pop("out"), given.pop("self")
-        return self.drive(self.session.unpacked(op, x, given | unknown, out))  # type: ignore[no-any-return]
+    def _op(self, op: str, x: Array, out: Array, /, **arguments: Any) -> Result:
+        """Unknown arguments are passed on, so that they are refused with the way out."""
+        return self._drive(calls.unpacked(self.transport, op, x, arguments, out))  # type: ignore[no-any-return]
 
     def run(self, op: str, x: Array, *, out: Array = None, **arguments: Any) -> Named:
         """Any op or pipeline by name. Returns its outputs by name."""
-        return self.drive(self.session.run(op, x, arguments, out))  # type: ignore[no-any-return]
+        return self._drive(calls.run(self.transport, op, x, arguments, out))  # type: ignore[no-any-return]
 
     def batch(self, op: str, items: Sequence[Mapping[str, Array]], **arguments: Any) -> Batch:
         """Many tensors in one call. Each item holds tensor arguments, and all share the rest."""
-        return self.drive(self.session.batch(op, items, arguments))  # type: ignore[no-any-return]
+        return self._drive(calls.batch(self.transport, op, items, arguments))  # type: ignore[no-any-return]
 
     def table(self, op: str, table: Any, column: str | None = None, **arguments: Any) -> Result:
         """Runs an op on a column of a pyarrow, Polars, pandas or DuckDB table. Returns a pyarrow table."""
         from quantwire.tables import run_table  # pyarrow is slow to import.
 
-        return self.drive(run_table(self.session, op, table, column, arguments))  # type: ignore[no-any-return]
+        return self._drive(run_table(self.transport, op, table, column, arguments))  # type: ignore[no-any-return]
 
     def ops(self) -> Named:
-        """The server's ops, pipelines and limits."""
-        return self.drive(self.session.offered())  # type: ignore[no-any-return]
+        """The ops, pipelines and limits."""
+        return self._drive(self.transport.offered())  # type: ignore[no-any-return]
 
     def scale(
         self,
@@ -64,7 +63,18 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """`x * scale + bias`, or `(x + bias) * scale`."""
-        return self._op("scale", locals())
+        return self._op(
+            "scale",
+            x,
+            out,
+            scale=scale,
+            bias=bias,
+            bias_after_scale=bias_after_scale,
+            truncate=truncate,
+            x_dtype=x_dtype,
+            out_dtype=out_dtype,
+            **unknown,
+        )
 
     def per_channel_scale(
         self,
@@ -78,7 +88,9 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """`x * scales` along `axis`."""
-        return self._op("per_channel_scale", locals())
+        return self._op(
+            "per_channel_scale", x, out, scales=scales, axis=axis, x_dtype=x_dtype, out_dtype=out_dtype, **unknown
+        )
 
     def dequantize(
         self,
@@ -92,7 +104,7 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """`(x - shift) / scale`. For ONNX's meaning, see `dequantize_linear`."""
-        return self._op("dequantize", locals())
+        return self._op("dequantize", x, out, scale=scale, shift=shift, x_dtype=x_dtype, out_dtype=out_dtype, **unknown)
 
     def layer_norm(
         self,
@@ -109,7 +121,19 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """Returns `y`, or `(y, mean, variance)` with `return_stats`."""
-        return self._op("layer_norm", locals())
+        return self._op(
+            "layer_norm",
+            x,
+            out,
+            weight=weight,
+            bias=bias,
+            begin_norm_axis=begin_norm_axis,
+            epsilon=epsilon,
+            return_stats=return_stats,
+            x_dtype=x_dtype,
+            out_dtype=out_dtype,
+            **unknown,
+        )
 
     def rms_norm(
         self,
@@ -124,7 +148,17 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """ONNX RMSNormalization."""
-        return self._op("rms_norm", locals())
+        return self._op(
+            "rms_norm",
+            x,
+            out,
+            weight=weight,
+            begin_norm_axis=begin_norm_axis,
+            epsilon=epsilon,
+            x_dtype=x_dtype,
+            out_dtype=out_dtype,
+            **unknown,
+        )
 
     def l2_normalize(
         self,
@@ -137,7 +171,7 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """`x / max(norm(x), epsilon)` over the last axis."""
-        return self._op("l2_normalize", locals())
+        return self._op("l2_normalize", x, out, epsilon=epsilon, x_dtype=x_dtype, out_dtype=out_dtype, **unknown)
 
     def quantize_linear(
         self,
@@ -153,7 +187,18 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """`saturate(round(x / scale) + zero_point)`: ONNX QuantizeLinear."""
-        return self._op("quantize_linear", locals())
+        return self._op(
+            "quantize_linear",
+            x,
+            out,
+            scale=scale,
+            zero_point=zero_point,
+            axis=axis,
+            block_size=block_size,
+            dtype=dtype,
+            x_dtype=x_dtype,
+            **unknown,
+        )
 
     def dequantize_linear(
         self,
@@ -170,7 +215,19 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """`(x - zero_point) * scale`: ONNX DequantizeLinear."""
-        return self._op("dequantize_linear", locals())
+        return self._op(
+            "dequantize_linear",
+            x,
+            out,
+            scale=scale,
+            zero_point=zero_point,
+            axis=axis,
+            block_size=block_size,
+            scale_dtype=scale_dtype,
+            x_dtype=x_dtype,
+            out_dtype=out_dtype,
+            **unknown,
+        )
 
     def dynamic_quantize(
         self,
@@ -185,7 +242,17 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """Returns `(y, scale)`, or `(y, scale, zero_point)` if asymmetric."""
-        return self._op("dynamic_quantize", locals())
+        return self._op(
+            "dynamic_quantize",
+            x,
+            out,
+            dtype=dtype,
+            block_size=block_size,
+            per_tensor=per_tensor,
+            symmetric=symmetric,
+            x_dtype=x_dtype,
+            **unknown,
+        )
 
     def chain(
         self,
@@ -198,4 +265,4 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         **unknown: Never,
     ) -> Result:
         """Feeds each step's `y` to the next in one call. Returns what the last step does."""
-        return self._op("chain", locals())
+        return self._op("chain", x, out, steps=steps, x_dtype=x_dtype, out_dtype=out_dtype, **unknown)

@@ -1,4 +1,4 @@
-"""Runs an op over a table's column. Only the columns that the op reads travel, in pieces that the server takes."""
+"""Runs an op over a table's column. Only the columns that the op reads travel, a piece at a time."""
 
 import sys
 from collections.abc import Mapping
@@ -6,14 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from quantwire import arrays
-from quantwire.session import Flow, Session, op_path, write_document
-from quantwire_protocol.call import separate
-from quantwire_protocol.codecs import ARROW_STREAM, json_text
-from quantwire_protocol.codecs.arrow import columns, ipc
-from quantwire_protocol.codecs.arrow.table import ARGUMENTS_KEY, fresh_metadata
+from quantwire import arrays, calls, splitting
+from quantwire.transports.base import Flow, Transport
+from quantwire_protocol.call import Call, freeze, separate
+from quantwire_protocol.codecs.arrow.notes import ARGUMENTS_KEY
+from quantwire_protocol.codecs.arrow.table import Rows, TensorColumns, without_pandas_note
+from quantwire_protocol.codecs.base import unmetered
 from quantwire_protocol.codecs.json_values import load_object
-from quantwire_protocol.errors import ArgumentError, TooLargeError
+from quantwire_protocol.errors import ArgumentError
 
 PIECE_BYTES = 32 << 20
 
@@ -33,54 +33,35 @@ def as_table(data: Any) -> pa.Table:
 
 
 class TableCall:
-    """One op over tables of one schema."""
+    """One op over one column, in tables of one schema."""
 
     def __init__(self, op: str, schema: pa.Schema, column: str | None, arguments: Mapping[str, Any]) -> None:
-        self._path = op_path(op)
-        self._index = columns.find(schema, None if column is None else str(column))
-        stored = load_object((schema.metadata or {}).get(ARGUMENTS_KEY, b"{}"))
-        document = {**stored, **arrays.plain(op, arguments), "column": schema.names[self._index]}
-        self._metadata = {ARGUMENTS_KEY: b"".join(write_document(document, json_text.Writer()))}
-        named = [name for name in separate(op, document, lambda value: value).values() if isinstance(name, str)]
-        self._sent = list(dict.fromkeys([self._index, *(columns.find(schema, name) for name in named)]))
-        self._readers = [columns.Column(schema.field(index)) for index in self._sent]
-        self._piece_bytes = PIECE_BYTES
+        stored = (schema.metadata or {}).get(ARGUMENTS_KEY)
+        document = (load_object(stored) if stored else {}) | calls.plain(op, arguments)
+        calls.refuse_reserved(document)
+        stored_column = document.pop("column", None)
+        column = stored_column if column is None else column
+        if "x" in document:
+            raise ArgumentError("x is the table's tensor column; choose it with column")
+        tensors = separate(op, document, lambda value: value if isinstance(value, str) else arrays.to_tensor(value))
+        self.columns = TensorColumns(schema, None if column is None else str(column), tensors)
+        self._call = Call(op, freeze(document), {}, columns=self.columns.paths)
 
-    def check(self, table: pa.Table) -> None:
-        """Refuses ragged rows and nulls here, since the server sees one piece at a time. Give tables in order."""
-        for batch in table.select(self._sent).to_batches():
-            present = columns.present_rows(batch.column(0))
-            for reader, array in zip(self._readers, batch.columns, strict=True):
-                for _ in reader.read(array, present):
-                    pass
+    def read(self, table: pa.Table) -> list[Rows]:
+        """Give tables in order, so that a ragged row or a null is named by its place in the whole."""
+        return unmetered(self.columns.read(table, PIECE_BYTES))
 
-    def run(self, session: Session, table: pa.Table) -> Flow[pa.Table]:
-        sent = table.select(self._sent).replace_schema_metadata(self._metadata)
-        row_bytes = sent.nbytes // max(len(sent), 1) + 1
-        replies: list[pa.Table] = []
-        done = 0
-        while done < len(sent) or not replies:
-            piece = sent.slice(done, max(1, self._piece_bytes // row_bytes))
-            try:
-                body = yield from session.fetch(self._path, ARROW_STREAM, ipc.write(piece))
-            except TooLargeError:
-                if len(piece) <= 1:
-                    raise
-                self._piece_bytes = len(piece) * row_bytes // 2
-                continue
-            replies.append(ipc.read(body.data))
-            done += len(piece)
-        reply = pa.concat_tables(replies)
-        table = table.set_column(self._index, reply.field(0), reply.column(0))
-        name = reply.field(0).name
-        for index in range(len(self._sent), reply.num_columns):
-            columns.added_name(name, reply.field(index).name[len(name) + 1 :], table.column_names)
-            table = table.append_column(reply.field(index), reply.column(index))
-        return table.replace_schema_metadata(fresh_metadata(table.schema) or None)
+    def run(self, transport: Transport, table: pa.Table, batches: list[Rows]) -> Flow[pa.Table]:
+        results = []
+        for rows in batches:
+            call = self._call._replace(tensors=rows.tensors | self.columns.shared)
+            results.append((yield from splitting.send_whole(transport, call)))
+        return self.columns.write(table, batches, results)
 
 
-def run_table(session: Session, op: str, data: Any, column: str | None, arguments: Mapping[str, Any]) -> Flow[pa.Table]:
+def run_table(
+    transport: Transport, op: str, data: Any, column: str | None, arguments: Mapping[str, Any]
+) -> Flow[pa.Table]:
     table = as_table(data)
     call = TableCall(op, table.schema, column, arguments)
-    call.check(table)
-    return (yield from call.run(session, table))
+    return without_pandas_note((yield from call.run(transport, table, call.read(table))))

@@ -1,19 +1,12 @@
 """A plan: all that a back end is told about a call.
 
 A pass sees its tensor as `rows` by `width`. It widens each element of `source` to the `work` type, applies
-`code`, and narrows the result into `sink`. The primitives are:
-
-    add, sub, mul, div  by the operand, or by `number` if there is none
-    rint                round to the nearest integer, ties to even
-    cast                round to `dtype`, saturating if it is a quantized type; NaN becomes 0 where it has no code
-    check               set the plan's status word if any element is NaN
-    center, rms, l2     normalise each row, with `number` as epsilon; center may store mean and variance
-    fit                 store the scale (and zero point, given a second operand) that fits each block to `dtype`
-    range               store each block's least and greatest value side by side, counting zero among them
+`code`, and narrows the result into `sink`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -22,22 +15,67 @@ from quantwire_protocol.dtypes import byte_size
 from quantwire_protocol.errors import ArgumentError
 from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
 
-OUTPUTS, SCRATCH, FIRST_INPUT = 0, 1, 2
-ARITHMETIC = ("add", "sub", "mul", "div")
-NORMS = ("center", "rms", "l2")
-BLOCK_REDUCTIONS = ("fit", "range")
 
+class Primitive(StrEnum):
+    """Each back end names every one of these, and has no branch for the rest."""
+
+    ADD = auto()
+    """Like SUB, MUL and DIV: by the operand, or by `number` if there is none."""
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    RINT = auto()
+    """Round to the nearest integer, ties to even."""
+    CAST = auto()
+    """Round to `dtype`, saturating if it is a quantized type. NaN becomes 0 where it has no code."""
+    LOOKUP = auto()
+    """Replace each element, an unsigned code, by that entry of the operand."""
+    FLAG_NAN = auto()
+    """Set the operand, the plan's status word, if any element is NaN."""
+    CENTER = auto()
+    """Like RMS and L2: normalise each row, with `number` as epsilon. Two operands receive mean and variance."""
+    RMS = auto()
+    L2 = auto()
+    FIT = auto()
+    """Store the scale (and zero point, given a second operand) that fits each block, and zero, to `dtype`."""
+    EXTENT = auto()
+    """Store side by side how far each block reaches below and above zero: all that FIT needs to know of it."""
+    COLUMN_BOUNDS = auto()
+    """Store side by side each column's least and greatest value in each band of rows, or NaN if it holds one.
+
+    It is alone in its pass, and its operand is dense: bands by columns by two.
+    """
+
+
+ARITHMETIC = frozenset({Primitive.ADD, Primitive.SUB, Primitive.MUL, Primitive.DIV})
+NORMS = frozenset({Primitive.CENTER, Primitive.RMS, Primitive.L2})
+BLOCK_REDUCTIONS = frozenset({Primitive.FIT, Primitive.EXTENT})
+
+MAIN, FURTHER, SCRATCH, FIRST_INPUT = range(4)
+"""The spaces that a plan's buffers lie in: y's own, that of the other outputs, scratch, and one for each input."""
+
+PADDING = 128
+"""Buffers start at multiples of this, so a kernel may round a buffer's length up to 16 elements."""
 TILE_WIDTH = 16384
 """The widest row that a back end must be able to hold whole, with several norms or with blocks inside it."""
 MIN_SCALE = float(np.finfo(np.float32).smallest_normal)
-"""The least scale that `fit` gives: a subnormal one is too coarse to keep values from saturating."""
-SHRINK = 2.0**-80
-"""A row whose float32 sums overflow is normalised again at this scale."""
+"""The least scale that FIT gives: a subnormal one is too coarse to keep values from saturating."""
+SHRINK, GROW = 2.0**-80, 2.0**100
+"""A row whose float32 squares overflow, or vanish, is normalised again at one of these scales."""
+VANISHING_SQUARES, GROWABLE_MEAN = 2.0**-80, 2.0**-16
+"""Squares vanish if their sum, with epsilon, is below the first. Only a constant row has a mean above the second."""
+
+
+def padded(size: int) -> int:
+    return size + -size % PADDING
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 class Buffer(NamedTuple):
     space: int
-    """OUTPUTS, SCRATCH, or FIRST_INPUT plus the input's position."""
     offset: int
     dtype: str
     length: int
@@ -47,7 +85,7 @@ class Buffer(NamedTuple):
         return self.offset + byte_size(self.dtype, self.length)
 
 
-class Term(NamedTuple):
+class RowTerm(NamedTuple):
     """Adds `row // inner % size // block * stride` to an index; a size of 0 means no wrapping."""
 
     inner: int
@@ -60,16 +98,30 @@ class Access(NamedTuple):
     """An operand's index: the row's terms, plus `stride` for each block or element along the row."""
 
     buffer: Buffer
-    terms: tuple[Term, ...]
-    per: Literal["row", "block", "element"]
+    terms: tuple[RowTerm, ...] = ()
+    per: Literal["row", "block", "element"] = "row"
     stride: int = 1
 
 
 class Instruction(NamedTuple):
-    kind: str
+    primitive: Primitive
     operands: tuple[Access, ...] = ()
     number: float = 0
     dtype: str = ""
+
+
+class Bands(NamedTuple):
+    """Runs of `rows` rows, which start afresh every `period` rows. The last one of a period may be short."""
+
+    rows: int
+    period: int
+
+    @property
+    def per_period(self) -> int:
+        return -(-self.period // self.rows)
+
+    def within(self, rows: int) -> int:
+        return rows // self.period * self.per_period
 
 
 class Pass(NamedTuple):
@@ -81,40 +133,55 @@ class Pass(NamedTuple):
     width: int
     block: int
     """Equal to `width` unless the code works in blocks. A row's last block may be short."""
-    flat: bool
+    flat: bool = False
     """One row that stands for a whole tensor, so its width changes with the caller's row count."""
+    bands: Bands | None = None
+
+    @property
+    def primitives(self) -> frozenset[Primitive]:
+        return frozenset(instruction.primitive for instruction in self.code)
 
 
-class Check(NamedTuple):
+class ValueRule(NamedTuple):
     """A rule on an input's values, which its dtype and shape cannot settle."""
 
-    path: str
+    position: int
     spec: Spec
-    rule: Callable[[str, Any, str], object]
+    require: Callable[[str, Any, str], object]
     dtype: str
     name: str
     """The input, as a message names it."""
 
     def verify(self, data: Bytes) -> None:
-        self.rule(self.name, Tensor(*self.spec, data).to_numpy(), self.dtype)
+        self.require(self.name, Tensor(*self.spec, data).on_host().to_numpy(), self.dtype)
+
+
+class Output(NamedTuple):
+    name: str
+    spec: Spec
+    space: int
+    place: slice
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    inputs: tuple[str, ...]
-    outputs: tuple[tuple[str, Spec, slice], ...]
-    """Each output's name, and its place in the one block that a back end returns."""
-    output_bytes: int
+    outputs: tuple[Output, ...]
+    main_bytes: int
+    further_bytes: int
     scratch_bytes: int
     zeroed: tuple[Buffer, ...]
     """Cleared before the first pass."""
     passes: tuple[Pass, ...]
-    checks: tuple[Check, ...]
+    rules: tuple[ValueRule, ...]
     status: Buffer | None
 
-    def results(self, block: Bytes) -> Tensors:
-        if self.status and block[self.status.offset]:
+    def results(self, main: Bytes, further: Bytes) -> Tensors:
+        """The outputs, from the two spaces that a back end has filled."""
+        if self.status and further[self.status.offset]:
             raise ArgumentError(
                 "x holds NaN, which has no integer or 4-bit float code; replace it first, or quantize to an 8-bit float"
             )
-        return {name: Tensor(spec[0], spec[1], block[place]) for name, spec, place in self.outputs}
+        return {
+            name: Tensor(spec.dtype, spec.shape, main if space == MAIN else further[place])
+            for name, spec, space, place in self.outputs
+        }

@@ -9,7 +9,7 @@ Float = Literal["float64", "float32", "float16", "bfloat16"]
 Minifloat = Literal["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"]
 SmallInteger = Literal["int16", "uint16", "int8", "uint8", "int4", "uint4"]
 Quantized = Literal[SmallInteger, Minifloat]
-Integer = Literal["int64", "int32", SmallInteger]
+Integer = Literal["int64", "int32", "uint32", SmallInteger]
 DType = Literal[Float, Minifloat, "float8_e8m0fnu", Integer]
 
 FLOATS: tuple[str, ...] = get_args(Float)
@@ -30,17 +30,15 @@ LIMITS: dict[str, tuple[float, float]] = {
     for name, info in _INFO.items()
 }
 
-# What `x_dtype` and `scale_dtype` may relabel each storage type as.
-_NIBBLES = ("int4", "uint4", "float4_e2m1fn")
-RELABELS: dict[str, tuple[str, ...]] = {
-    "uint16": ("bfloat16",),
-    "uint8": ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", *_NIBBLES),
-    "int32": _NIBBLES,
-}
-
 
 def byte_size(dtype: str, count: int) -> int:
     return (count * BITS[dtype] + 7) // 8
+
+
+def can_hold(storage: str, dtype: str) -> bool:
+    """Whether `storage` may be raw bits of `dtype`: integers stand in for the types that NumPy lacks."""
+    is_container = storage in INTEGERS and storage in PLAIN
+    return is_container and dtype in DTYPES and dtype not in PLAIN and BITS[dtype] in (4, BITS[storage])
 
 
 def is_unsigned(dtype: str) -> bool:

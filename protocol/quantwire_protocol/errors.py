@@ -9,10 +9,14 @@ class QuantwireError(Exception):
 
     status = 500
     code = "internal"
+    request_id: str | None = None
+    """What a server's log has it under."""
 
     def within(self, place: str) -> Self:
         """The same error, saying where it happened."""
-        return type(self)(f"{place}: {self}")
+        placed = type(self)(f"{place}: {self}")
+        vars(placed).update(vars(self))
+        return placed
 
 
 class MalformedError(QuantwireError):
@@ -67,11 +71,11 @@ class TransportError(QuantwireError):
     status, code = 0, "transport"
 
 
-def error_for(status: int, message: str) -> QuantwireError:
+def error_for(status: int, message: str, request_id: str | None = None) -> QuantwireError:
     """The error that a reply with this status stands for."""
     kinds = {kind.status: kind for kind in QuantwireError.__subclasses__()}
     error = kinds.get(status, QuantwireError)(message)
-    error.status = status
+    error.status, error.request_id = status, request_id
     return error
 
 

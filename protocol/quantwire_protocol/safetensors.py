@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
+from quantwire_protocol.dtypes import can_hold
 from quantwire_protocol.errors import ArgumentError, MalformedError, show
 from quantwire_protocol.tensor import Shape, Spec
 
@@ -18,6 +19,7 @@ DTYPES = {
     "F4": "float4_e2m1fn",
     "I64": "int64",
     "I32": "int32",
+    "U32": "uint32",
     "I16": "int16",
     "U16": "uint16",
     "I8": "int8",
@@ -25,6 +27,8 @@ DTYPES = {
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 _MAX_HEADER_BYTES = 100_000_000
+TAG_PREFIX = "quantwire.dtype."
+"""Before a tensor's name, the metadata key that gives its dtype where the format has no code for it."""
 
 
 class Entry(NamedTuple):
@@ -32,45 +36,57 @@ class Entry(NamedTuple):
     shape: Shape
     start: int
     stop: int
+    tag: str | None = None
 
     def spec(self) -> Spec:
         spec = Spec.parse(DTYPES.get(self.code, self.code), self.shape)
         spec.require_bytes(self.stop - self.start)
-        return spec
+        # Another tool may have replaced the tensor and kept the metadata.
+        return spec.relabel(self.tag, TAG_PREFIX) if self.tag and can_hold(spec.dtype, self.tag) else spec
 
 
-def read_header(file: BinaryIO) -> tuple[dict[str, Entry], dict[str, str]]:
-    """Each tensor with its place in the file, and the file's metadata."""
+class Header(NamedTuple):
+    entries: dict[str, Entry]
+    """Each tensor, with its place in the file."""
+    metadata: dict[str, str]
+    """Without the tags, which are in the entries."""
+    end: int
+    """Where the last tensor ends."""
+
+    def find(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise ArgumentError(f"there is no tensor {show(name)}; the file has {show(sorted(self.entries))}")
+        return self.entries[name]
+
+
+def read_header(file: BinaryIO) -> Header:
     size = int.from_bytes(file.read(8), "little")
     try:
         header = json.loads(file.read(min(size, _MAX_HEADER_BYTES)))
         metadata = header.pop("__metadata__", None) or {}
-        entries = {
-            name: Entry(entry["dtype"], tuple(entry["shape"]), *(8 + size + at for at in entry["data_offsets"]))
-            for name, entry in header.items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError):
+        entries = {}
+        for name, entry in header.items():
+            start, stop = (8 + size + at for at in entry["data_offsets"])
+            tag = metadata.pop(TAG_PREFIX + name, None)
+            entries[name] = Entry(entry["dtype"], tuple(entry["shape"]), start, stop, tag)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise MalformedError("it is not a safetensors file: its header cannot be read") from None
-    end = file.seek(0, 2)
+    file_bytes = file.seek(0, 2)
     for name, entry in entries.items():
-        if not 8 + size <= entry.start <= entry.stop <= end:
-            raise MalformedError(f"the file is cut off: {show(name)} ends at byte {entry.stop} of {end}")
-    return entries, metadata
-
-
-def find(entries: Mapping[str, Entry], name: str) -> Entry:
-    if name not in entries:
-        raise ArgumentError(f"there is no tensor {show(name)}; the file has {show(sorted(entries))}")
-    return entries[name]
+        if not 8 + size <= entry.start <= entry.stop <= file_bytes:
+            raise MalformedError(f"the file is cut off: {show(name)} ends at byte {entry.stop} of {file_bytes}")
+    return Header(entries, metadata, max((entry.stop for entry in entries.values()), default=8 + size))
 
 
 def write_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
     """For tensors that will follow the header in this order."""
+    metadata = {**metadata, **{TAG_PREFIX + name: entry.tag for name, entry in entries.items() if entry.tag}}
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     position = 0
-    for name, (code, shape, start, stop) in entries.items():
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": [position, position + stop - start]}
-        position += stop - start
+    for name, entry in entries.items():
+        size = entry.stop - entry.start
+        header[name] = {"dtype": entry.code, "shape": entry.shape, "data_offsets": [position, position + size]}
+        position += size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

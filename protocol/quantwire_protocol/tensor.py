@@ -1,21 +1,25 @@
 """A tensor as it travels: a dtype, a shape and row-major little-endian bytes."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantwire_protocol.dtypes import BITS, DTYPES, NUMPY, RELABELS, byte_size
+from quantwire_protocol.dtypes import BITS, DTYPES, NUMPY, PLAIN, byte_size, can_hold
 from quantwire_protocol.errors import ArgumentError, MalformedError, show
 
 MAX_RANK = 8
 MAX_ELEMENTS = 1 << 56
-WHOLE = 0
+WHOLE: Final = None
 """In place of a block size: the whole axis."""
+MAIN_OUTPUT = "y"
+"""The output that stands in for x: it feeds a chain's next step, fills `out=` and replaces a column."""
 
 Bytes = NDArray[np.uint8]
 Shape = tuple[int, ...]
+Blocks = tuple[int | None, ...]
+"""A block size, or WHOLE, for each axis."""
 _NAMES = {dtype: name for name, dtype in NUMPY.items()}
 
 
@@ -41,6 +45,12 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         return byte_size(self.dtype, prod(self.shape))
 
+    def rows(self, span: range) -> tuple["Spec", slice]:
+        """Some of the leading axis, and which of the bytes hold it."""
+        per_row = prod(self.shape[1:])
+        place = slice(byte_size(self.dtype, span.start * per_row), byte_size(self.dtype, span.stop * per_row))
+        return Spec(self.dtype, (len(span), *self.shape[1:])), place
+
     def require_bytes(self, found: int) -> None:
         if found != self.nbytes:
             raise MalformedError(f"found {found} bytes; {self} takes {self.nbytes}")
@@ -49,16 +59,33 @@ class Spec(NamedTuple):
         """The same bytes read as `dtype`; packed values unfold along the last axis."""
         if dtype is None or dtype == self.dtype:
             return self
-        if dtype not in RELABELS.get(self.dtype, ()):
+        if not can_hold(self.dtype, dtype):
             raise ArgumentError(
-                f"{argument} cannot relabel {self.dtype} as {dtype}; it reads uint16 as bfloat16, "
-                "uint8 as an 8-bit float, and uint8 or int32 as a 4-bit type"
+                f"{argument} cannot relabel {self.dtype} as {dtype}; it reads 16-bit integers as bfloat16, "
+                "8-bit ones as an 8-bit float, and any as a 4-bit type"
             )
         packed = BITS[self.dtype] // BITS[dtype]
         if packed == 1:
             return Spec(dtype, self.shape)
         *outer, last = self.shape or (1,)
         return Spec(dtype, (*outer, last * packed))
+
+    def as_storage(self, output: str) -> "Spec":
+        """This output's form in a format that lacks its dtype. A free size, which is negative, stays free."""
+        if self.dtype in PLAIN:
+            return self
+        if BITS[self.dtype] >= 8:
+            return Spec(f"uint{BITS[self.dtype]}", self.shape)
+        if output != MAIN_OUTPUT:
+            # Often one to a row, so it cannot be packed. As int8 it conflicts with packed codes taken for uint8.
+            return Spec("int8", self.shape)
+        if not self.shape or (self.shape[-1] > 0 and self.shape[-1] % 2):
+            raise ArgumentError(f"{output} is {self}, which travels two to a byte here; expected an even last axis")
+        return Spec("uint8", (*self.shape[:-1], self.shape[-1] // 2))
+
+    def tag(self, output: str) -> str | None:
+        """The dtype that a reader of this output's storage form must be told, if any."""
+        return None if self.dtype in PLAIN or (BITS[self.dtype] < 8 and output != MAIN_OUTPUT) else self.dtype
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
@@ -68,6 +95,7 @@ class Tensor(NamedTuple):
     dtype: str
     shape: Shape
     data: Bytes
+    """In the caller's own process it may also be a torch tensor of bytes, on the engine's card."""
 
     @property
     def spec(self) -> Spec:
@@ -88,6 +116,17 @@ class Tensor(NamedTuple):
             data = packed.view(np.uint8)
         return cls(dtype, array.shape, data)
 
+    def on_host(self) -> "Tensor":
+        data: Any = self.data
+        return self if isinstance(data, np.ndarray) else self._replace(data=data.cpu().numpy())
+
+    def rows(self, span: range | None = None) -> "Tensor":
+        """Shares the tensor's memory. A span of 4-bit rows must start on a whole byte."""
+        if span is None:
+            return self
+        spec, place = self.spec.rows(span)
+        return Tensor(*spec, self.data[place])
+
     def to_numpy(self) -> NDArray[Any]:
         """Shares the tensor's memory unless it is 4-bit."""
         data = self.data
@@ -99,15 +138,11 @@ class Tensor(NamedTuple):
             data = pairs.view(np.uint8)[: prod(self.shape)]
         return np.ndarray(self.shape, NUMPY[self.dtype], data)
 
-    def as_storage(self, name: str) -> "Tensor":
-        """The form for a format that lacks this dtype: unsigned integers, 4-bit ones packed along the last axis."""
-        if BITS[self.dtype] >= 8:
-            return Tensor(f"uint{BITS[self.dtype]}", self.shape, self.data)
-        if name == "zero_point":  # Often one to a row, so it cannot be packed.
-            return Tensor.from_numpy(self.to_numpy().astype(self.dtype.replace("4", "8")))
-        if not self.shape or self.shape[-1] % 2:
-            raise ArgumentError(f"{name} is {self.spec}, which travels two to a byte here; expected an even last axis")
-        return Tensor("uint8", (*self.shape[:-1], self.shape[-1] // 2), self.data)
+    def as_storage(self, output: str) -> "Tensor":
+        spec = self.spec.as_storage(output)
+        if spec.dtype == self.dtype or self.spec.tag(output):
+            return Tensor(*spec, self.data)
+        return Tensor.from_numpy(self.to_numpy().astype(spec.dtype))
 
 
 Tensors = dict[str, Tensor]

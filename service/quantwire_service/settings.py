@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import ByteSize, Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from quantwire_kernels import container
+from quantwire_kernels.backends.choose import DEVICE_PATTERN
 from quantwire_protocol.errors import StartError
+
+_IDLE_BYTES = 512 << 20
+
+
+def default_budget() -> ByteSize:
+    """4 GiB, unless half of what the container leaves an idle server is less."""
+    return ByteSize(max(min(4 << 30, (container.memory_bytes() - _IDLE_BYTES) // 2), 64 << 20))
 
 
 class Settings(BaseSettings):
@@ -25,14 +34,16 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
+    device: str = Field("auto", pattern=DEVICE_PATTERN, description="auto, cpu, cuda or cuda:N")
     pipelines: Path | None = Field(None, description="YAML file of named pipelines")
     api_key: Annotated[list[SecretStr], NoDecode] = Field(
         [], description="key that callers must send; repeat it, or separate with commas, to rotate"
     )
     no_auth: bool = Field(False, description="serve a non-loopback address without a key")
     max_body_bytes: ByteSize = Field(ByteSize(512 << 20), gt=0, description="largest request body, such as 64MiB")
-    max_inflight_bytes: ByteSize = Field(ByteSize(4 << 30), gt=0, description="memory for all calls together")
+    max_inflight_bytes: ByteSize = Field(
+        default_factory=default_budget, gt=0, description="memory for all calls together"
+    )
     stall_timeout: float = Field(30, gt=0, description="seconds until a stalled upload or reader is cut off")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="debug logs every call")
     check: bool = Field(False, description="compare every op with the reference, print GB/s, and exit")

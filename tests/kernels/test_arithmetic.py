@@ -40,6 +40,41 @@ def test_norms_survive_squares_that_overflow(local, op, width):
     oracle.assert_matches(local.run(op, x), op, x)
 
 
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm", "l2_normalize"])
+@pytest.mark.parametrize("width", [15, 16, 300, 17_000])
+@pytest.mark.parametrize("epsilon", [0, 1e-30, 1e-44])
+def test_norms_survive_squares_that_vanish(local, op, width, epsilon):
+    x = values("float32", (6, width)) * f32([[1e-25], [1], [1e-43], [1e-20], [1e-13], [0]])
+    epsilon = float(np.float32(epsilon))
+    oracle.assert_matches(local.run(op, x, epsilon=epsilon), op, x, epsilon=epsilon)
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm", "l2_normalize"])
+def test_float64_norms_at_both_ends_of_the_range(local, op):
+    x = np.array([[3.0, -4, 0, 7]])
+    found = local(op, x * np.array([[2.0**-1074], [2.0**-600], [1], [2.0**600], [2.0**1021]]), epsilon=0)
+    np.testing.assert_allclose(found, oracle.run(op, x, epsilon=0)["y"].repeat(5, 0), rtol=1e-14)
+    tiny = local(op, x * 1e-200, epsilon=1e-4)
+    np.testing.assert_allclose(tiny, (x - 1.5 * (op == "layer_norm")) * (1e-196 if op == "l2_normalize" else 1e-198))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start"), [("int32", 1_700_000_001), ("uint32", 2**32 - 3), ("int64", 2**63 - 3), ("int64", -(2**63))]
+)
+def test_wide_integers_keep_their_differences(local, dtype, start):
+    x = np.array([start, start + 1, start + 2], dtype)
+    outputs = local.run("layer_norm", x, epsilon=0, out_dtype="float64", return_stats=True)
+    np.testing.assert_allclose(outputs["y"], [-(1.5**0.5), 0, 1.5**0.5], rtol=1e-14)
+    assert (outputs["mean"], outputs["variance"]) == (np.float32(start + 1), np.float32(2 / 3))
+
+
+@pytest.mark.parametrize("width", [3, 100, 17_000])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_constant_row_is_the_bias_without_an_epsilon_too(local, width, dtype):
+    x, bias = np.repeat(np.array([[0], [1e-30], [7.3], [MAX]], dtype), width, 1), values(dtype, width)
+    np.testing.assert_array_equal(local("layer_norm", x, bias=bias, epsilon=0), np.tile(bias, (4, 1)))
+
+
 @pytest.mark.parametrize("start", [0, 100])
 def test_outliers_cost_a_norm_no_accuracy(local, start):
     x = values("float32", (2, 20_000))
@@ -103,7 +138,7 @@ def test_float64_is_rounded_once(local):
 
 def test_nibbles_have_a_fixed_order(local):
     call = make_call("quantize_linear", x=f32([1, -2, 3]), scale=1, dtype="int4")
-    assert local.engine.run(call)["y"].data.tobytes() == b"\xe1\x03"
+    assert local.engine.run(call)[0]["y"].data.tobytes() == b"\xe1\x03"
     assert Tensor.from_numpy(np.array([1, -2, 3], ml_dtypes.int4)).data.tobytes() == b"\xe1\x03"
     packed = np.array([[0xE1, 0x03]], np.uint8)
     assert local("dequantize_linear", packed, x_dtype="int4", scale=1).tolist() == [[1, -2, 3, 0]]
@@ -114,6 +149,17 @@ def test_nibbles_have_a_fixed_order(local):
 def test_uint16_is_relabelled_as_bfloat16(local):
     y = local("scale", np.array([0x3FC0], np.uint16), x_dtype="bfloat16", scale=2)
     assert_same_bits(y, np.array([3], ml_dtypes.bfloat16))
+
+
+def test_scales_that_are_stored_as_x_is_are_relabelled_with_it(local):
+    x, scales = np.uint16([[0x3FC0]]), np.uint16([0x4000])
+    assert wide(local("per_channel_scale", x, scales=scales, x_dtype="bfloat16")).tolist() == [[3]]
+
+
+@pytest.mark.parametrize("container", ["int8", "int16", "uint16", "uint32", "int64"])
+def test_any_integer_may_hold_nibbles(local, container):
+    words = np.frombuffer(bytes.fromhex("1032547698badcfe"), container)
+    assert local("dequantize_linear", words, x_dtype="uint4", scale=1).tolist() == list(range(16))
 
 
 def test_a_short_edge_block_takes_the_last_scale_row(local):

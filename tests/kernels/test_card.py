@@ -1,4 +1,4 @@
-"""What only a real GPU can show."""
+"""What the interpreter cannot show."""
 
 from dataclasses import replace
 
@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from quantwire_kernels.engine.sample_calls import make_call
-from quantwire_kernels.plan import Instruction
-from tests.support.backends import ON_GPU, Local
+from quantwire_kernels.plan import Instruction, Primitive
+from quantwire_kernels.planning.planner import make_plan
+from tests.support.backends import ON_GPU, ON_REAL_GPU, Local
 from tests.support.strategies import values
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -34,22 +35,19 @@ def test_more_than_2_to_the_31_elements(op, arguments):
 
 
 def test_division_by_a_shared_divisor_is_ieee():
-    """Every significand of x, against divisors that are hard for reciprocals; then ranges that take the long way."""
+    """Significands of x, against divisors that are hard for reciprocals; then ranges that take the long way."""
     local = Local.named("triton")
-    significands = (np.arange(1 << 23, dtype=np.uint32) | 0x3F800000).view(np.float32)
+    significands = (np.arange(0, 1 << 23, 1 if ON_REAL_GPU else 61, dtype=np.uint32) | 0x3F800000).view(np.float32)
     hard = np.uint32([0x3FFFFFFF, 0x3FFFFFFE, 0x3F800001, 0x3FB504F3, 0x3FAAAAAB, 0x3FFFF001]).view(np.float32)
     any_bits = np.random.default_rng(0).integers(1 << 32, size=1 << 20, dtype=np.uint32).view(np.float32)
     cases = [(significands, each) for each in (*hard, *values("float32", 40, positive=True))]
     cases += [(x, each) for x in (any_bits, np.float32([0, -0.0, 1])) for each in (3, -3, 1e-40, 1e38)]
     for x, divisor in cases:
-        job = local.engine.job(make_call("scale", x=x))
-        plan = job.prepared.plan
-        step = plan.passes[0]._replace(code=(Instruction("div", number=float(divisor)),))
-        block = local.engine.backend.load(replace(plan, passes=(step,)))(job.inputs)
-        local.engine.backend.synchronize()
+        plan = make_plan(make_call("scale", x=x))
+        division = plan.passes[0]._replace(code=(Instruction(Primitive.DIV, number=float(divisor)),))
+        found = local.run_plan(replace(plan, passes=(division,)), x)["y"]
         with np.errstate(all="ignore"):
             expected = x / np.float32(divisor)
-        found = plan.results(block)["y"].to_numpy()
         assert ((found.view(np.uint32) == expected.view(np.uint32)) | (np.isnan(found) & np.isnan(expected))).all()
 
 

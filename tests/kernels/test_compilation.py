@@ -10,6 +10,7 @@ from quantwire_kernels.backends.gpu import backend
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.sample_calls import make_call, random_array, sample_calls
 from quantwire_kernels.engine.warmup import COMMON_DTYPES, warm_calls
+from quantwire_kernels.planning.planner import make_plan
 from tests.support.backends import make_backend
 from tests.support.compile_variants import launches
 from tests.support.server import environment
@@ -54,11 +55,8 @@ def test_narrow_rows_share_a_program():
 def test_variants_compiled_on_demand_are_bounded(monkeypatch):
     monkeypatch.setattr(backend, "MAX_VARIANTS_ON_DEMAND", 2)
     engine = Engine(make_backend("triton"))
-    jobs = [
-        engine.job(make_call("chain", x=random_array("float32", (4,)), steps=[{"op": "scale"}] * n))
-        for n in (1, 2, 3, 4)
-    ]
-    engine.compile(jobs[:1])
-    engine.backend.warming = False
-    engine.compile(jobs[1:])
-    assert [engine.backend.must_compile(job.prepared.plan) for job in jobs] == [False, True, False, False]
+    calls = [make_call("chain", x=random_array("float32", (4,)), steps=[{"op": "scale"}] * n) for n in (1, 2, 3, 4)]
+    for call in calls:
+        engine.run(call)
+        engine.backend.keeps_every_kernel = False
+    assert [engine.backend.must_compile(make_plan(call)) for call in calls] == [False, True, False, False]

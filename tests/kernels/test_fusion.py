@@ -3,32 +3,26 @@
 import numpy as np
 import pytest
 
-from quantwire_kernels.backends.base import Backend
 from quantwire_kernels.engine.sample_calls import make_call, sample_arguments, sample_calls
 from quantwire_kernels.planning.planner import make_plan
 from tests.support.oracle import assert_matches, wide
 from tests.support.strategies import values
 
 
-def plan_of(call):
-    specs = {path: tensor.spec for path, tensor in call.tensors.items()}
-    return make_plan(call.op, call.arguments, specs, Backend.operand_dtypes)
-
-
 @pytest.mark.parametrize("width", [7, 4096, 65_536])
 def test_the_chain_is_one_pass_over_memory(width):
-    plan = plan_of(sample_calls(3, width, "float16")["fused chain"])
+    plan = make_plan(sample_calls(3, width, "float16")["fused chain"])
     assert (len(plan.passes), plan.scratch_bytes) == (1, 0)
 
 
 def test_every_sample_runs_on_the_tuned_path():
     for call in sample_calls(3, 130, "bfloat16").values():
-        assert {step.work for step in plan_of(call).passes} == {"float32"}
+        assert {pass_.work for pass_ in make_plan(call).passes} == {"float32"}
 
 
 def test_a_long_chain_reuses_its_scratch():
     x = np.zeros((64, 32, 32), np.float32)
-    plan = plan_of(
+    plan = make_plan(
         make_call("chain", x=x, steps=[{"op": "layer_norm", "begin_norm_axis": 1 + n % 2} for n in range(32)])
     )
     assert len(plan.passes) == 32

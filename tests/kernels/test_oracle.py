@@ -1,13 +1,17 @@
 """Every back end against the conformance vectors and the NumPy oracle."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quantwire import ArgumentError
+from quantwire_protocol.dtypes import DTYPES
 from quantwire_protocol.ops import OPS
 from tests.support import oracle, strategies, vectors
-from tests.support.backends import ON_GPU
+from tests.support.backends import ON_GPU, Local
 from tests.support.strategies import values
 
 
@@ -52,7 +56,7 @@ WIDE = 262_147  # A prime, so that no tile divides it.
     ],
 )
 def test_wide_rows(local, op, arguments):
-    x = values("float32", (1 if local.is_interpreted else 5, WIDE)) + 3
+    x = values("float32", (1 if local.is_slow else 5, WIDE)) + 3
     oracle.assert_matches(local.run(op, x, **arguments), op, x, **arguments)
 
 
@@ -67,7 +71,7 @@ def test_wide_rows(local, op, arguments):
     ],
 )
 def test_inputs_that_threads_share(local, op, arguments, shape):
-    shape = (shape[0] // 100 + 1, shape[1]) if local.is_interpreted else shape
+    shape = (shape[0] // 100 + 1, shape[1]) if local.is_slow else shape
     x = values("float16", shape)
     oracle.assert_matches(local.run(op, x, **arguments), op, x, **arguments)
 
@@ -118,6 +122,20 @@ def test_the_thread_count_changes_nothing():
 
     alone, many = Engine(CpuBackend(threads=1)), Engine(CpuBackend(threads=5))
     for call in sample_calls(1301, 1030, "bfloat16").values():
-        expected = alone.run(call)
-        for name, found in many.run(call).items():
+        expected = alone.run(call)[0]
+        for name, found in many.run(call)[0].items():
             np.testing.assert_array_equal(found.data, expected[name].data)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_op_takes_every_dtype_or_says_why_not(local, op, dtype):
+    x, example = values(dtype, (2, 4 if op != "per_channel_scale" else 3), positive=True), OPS[op].example
+    given = {name: np.float32(value) if name in ("scales", "weight") else value for name, value in example.items()}
+    given |= {"bias": np.float32(given["bias"])} if op == "layer_norm" else {}
+    for more in [{}, *[{"out_dtype": "float32"}] * ("out_dtype" in OPS[op].model_fields)]:
+        with suppress(ArgumentError):
+            expected = Local.named("reference")(op, **given | more | {"x": x})
+            np.testing.assert_allclose(
+                oracle.wide(local(op, **given | more | {"x": x})), oracle.wide(expected), 0.01, 1e-5
+            )

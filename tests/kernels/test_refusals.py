@@ -55,7 +55,7 @@ REFUSALS = [
     ("quantize_linear", F * np.nan, {"scale": 1}, "NaN.*8-bit float"),
     ("quantize_linear", F * np.nan, {"scale": 1, "dtype": "float4_e2m1fn"}, "NaN"),
     ("dequantize_linear", I8, {"scale": U8}, "scale_dtype"),
-    ("dequantize_linear", U8, {"scale": 1}, "give zero_point.*or x_dtype"),
+    ("dequantize_linear", U8, {"scale": 1}, "give x_dtype.*otherwise zero_point"),
     ("dequantize_linear", F, {"scale": 1}, "x is float32; expected one of"),
     ("dequantize_linear", F.astype(ml_dtypes.float8_e8m0fnu), {"scale": 1}, "for scales only"),
     ("dynamic_quantize", F, {"dtype": "uint8", "symmetric": True}, "signed dtype or symmetric=false"),

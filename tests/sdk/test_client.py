@@ -1,12 +1,15 @@
 import asyncio
 import inspect
+import multiprocessing
 import os
 import subprocess
 import sys
+from functools import partial
 
 import httpx
 import ml_dtypes
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -23,10 +26,13 @@ X = values("float32", (6, 10))
 
 
 @pytest.mark.parametrize("path", vectors.PATHS, ids=lambda path: path.stem)
-@pytest.mark.parametrize("encoding", ["binary", "base64"])
-def test_vector(server, path, encoding):
-    with Client(server.url, encoding=encoding) as client:
-        vectors.check_vector(path, client.run)
+def test_vector(qw, path):
+    vectors.check_vector(path, qw.run)
+
+
+def test_vectors_as_base64(server):
+    for path in vectors.PATHS:
+        vectors.check_vector(path, Client(server.url, encoding="base64").run)
 
 
 @pytest.mark.parametrize("shape", [(1, 8192, 5, 64), (8192, 1920), (1024, 5120), (8192, 3456)])
@@ -35,17 +41,20 @@ def test_large_shapes(qw, shape):
     assert np.array_equal(qw.scale(x, -2.3), x * np.float32(-2.3))
 
 
-@pytest.mark.parametrize("encoding", ["binary", "base64"])
-@pytest.mark.parametrize("through_httpx", [False, True])
-def test_every_typed_method_on_both_clients(server, encoding, through_httpx):
+@pytest.mark.parametrize("way", ["binary", "base64", "binary httpx", "base64 httpx", "local"])
+def test_every_typed_method_on_both_clients(server, way):
     samples = [(op, arguments) for _, op, arguments in sample_arguments(3, 131, "bfloat16") if op != "chain"]
 
+    def opened(kind, transport):
+        if way == "local":
+            return kind.local()
+        return kind(server.url, encoding=way.split()[0], transport=transport() if "httpx" in way else None)
+
     async def call_all():
-        transport = httpx.AsyncHTTPTransport() if through_httpx else None
-        async with AsyncClient(server.url, encoding=encoding, transport=transport) as client:
+        async with opened(AsyncClient, httpx.AsyncHTTPTransport) as client:
             return await asyncio.gather(*(getattr(client, op)(**arguments) for op, arguments in samples))
 
-    with Client(server.url, encoding=encoding, transport=httpx.HTTPTransport() if through_httpx else None) as client:
+    with opened(Client, httpx.HTTPTransport) as client:
         direct = [getattr(client, op)(**arguments) for op, arguments in samples]
     for results in (direct, asyncio.run(call_all())):
         for (op, arguments), result in zip(samples, results, strict=True):
@@ -63,6 +72,14 @@ def test_each_op_has_a_method_with_its_arguments_and_defaults(op):
     for name, field in OPS[op].model_fields.items():
         assert field.is_required() or parameters[name].default == field.default
     assert getattr(AsyncClient, op) is getattr(Client, op) and getattr(ops, OPS[op].__name__) is OPS[op]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_each_method_passes_on_each_argument(op, monkeypatch):
+    monkeypatch.setattr("quantwire.calls.unpacked", lambda transport, *given: given)
+    monkeypatch.setattr(Client, "_drive", lambda _, given: given)
+    arguments = {name: object() for name in (*OPS[op].model_fields, "mistyped")}
+    assert getattr(Client(), op)("x", out="out", **arguments) == (op, "x", arguments, "out")
 
 
 def test_exports_and_imports_stay_small():
@@ -126,6 +143,27 @@ def test_steps_as_objects_or_dicts_and_numpy_scalars(qw):
     assert qw.scale(X, out_dtype=torch.bfloat16).dtype == ml_dtypes.bfloat16
 
 
+def test_rows_as_a_list_or_a_series(qw):
+    for rows in (list(X), tuple(X), pd.Series(list(X), index=range(5, 11)), pd.Series(X.tolist())):
+        oracle.assert_same_bits(qw.scale(rows, 2), X * 2)
+        oracle.assert_same_bits(qw.batch("scale", [{"x": rows}], scale=2)[0]["y"], X * 2)
+    assert torch.equal(qw.scale(list(torch.from_numpy(X).half()), 2), torch.from_numpy(X).half() * 2)
+    with pytest.raises(ArgumentError, match=r"row 1 is float32 \[3\]; expected float32 \[10\]"):
+        qw.scale([X[0], X[1, :3]])
+
+
+def test_a_tensor_of_one_element_will_do_for_a_number(qw):
+    for two in (torch.tensor(2.0), np.float16([2]), np.array([[2]]), [2], torch.tensor([2], dtype=torch.bfloat16)):
+        oracle.assert_same_bits(qw.scale(X, two, two), X * 2 + 2)
+    steps = [ops.Scale(), {"op": "l2_normalize", "epsilon": np.float32([64])}]
+    oracle.assert_same_bits(qw.chain(X, steps), X / 64)
+    assert qw.scale(np.int64([2**40]), np.int64([2**20 + 1])).tolist() == [2**60 + 2**40]
+    results = qw.batch("scale", [{"x": X, "scale": np.float32([number])} for number in (2, 4)])
+    assert [each["y"][0, 0] for each in results] == [X[0, 0] * 2, X[0, 0] * 4]
+    with pytest.raises(ArgumentError, match="dequantize_linear"):
+        qw.dequantize(np.int8([1]), np.float32([2]))
+
+
 def test_batch(qw):
     items = [{"x": values("float16", (rows, 10), rows), "scales": X[rows]} for rows in range(6)] * 60
     for item, outputs in zip(items, qw.batch("per_channel_scale", items, out_dtype="float32"), strict=True):
@@ -174,3 +212,12 @@ def test_parent_and_child_keep_apart_after_a_fork(qw):
         if not child:
             os._exit(0 if right else 1)
     assert right and os.waitpid(child, 0)[1] == 0
+
+
+def test_a_client_pickles_as_its_settings(qw):
+    qw.scale(X)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        (outputs,) = pool.map(partial(qw.run, "embed_int8"), [np.ones((1, 384), np.float32)])
+        assert outputs["y"].shape == (1, 384)
+        with pytest.raises(NotFoundError):
+            pool.apply(qw.run, ("nothing", X))

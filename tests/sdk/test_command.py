@@ -3,8 +3,6 @@
 import json
 import os
 import pty
-import subprocess
-import sys
 from datetime import datetime
 
 import duckdb
@@ -21,29 +19,10 @@ from safetensors.torch import load_file, save_file
 from quantwire.ops import OPS
 from tests.support import oracle
 from tests.support.bodies import arrow_body, fixed_lists
-from tests.support.server import environment, free_port, running_server, write_pipelines
+from tests.support.server import free_port, running_server, write_pipelines
 from tests.support.strategies import values
 
-# Pieces of a few kilobytes, so that small files are cut many times.
-COMMAND = (
-    sys.executable,
-    "-c",
-    "import quantwire.files.run as j; j.PIECE_BYTES = 20_000; import quantwire.cli as c; c.main()",
-)
 X = values("float32", (300, 384))
-
-
-@pytest.fixture
-def command(server, tmp_path):
-    def run(line, *more, fails=False, **options):
-        variables = environment(QUANTWIRE_URL=server.url, COLUMNS="200")
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        finished = subprocess.run([*COMMAND, *line.split(), *more], cwd=tmp_path, env=variables, text=True, **options)
-        assert finished.returncode == fails, finished.stderr
-        assert not list(tmp_path.glob(".*"))
-        return finished.stderr if fails else finished.stdout
-
-    return run
 
 
 def test_ops_lists_ops_and_pipelines(command):

@@ -1,15 +1,22 @@
 """The SDK against a scripted peer on a real socket."""
 
 import asyncio
+import gzip
+import http.client
+import os
+import pickle
 import socket
+import socketserver
+import ssl
+import subprocess
 import threading
 from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
 
-from quantwire import ArgumentError, AsyncClient, Client, TransportError, UnavailableError
-from quantwire.session import Request, Response, Session
+from quantwire import ArgumentError, AsyncClient, Client, QuantwireError, TransportError, UnavailableError
+from quantwire.transports.messages import Incoming, Outgoing
 from tests.support.bodies import framed
 from tests.support.server import free_port
 
@@ -28,6 +35,11 @@ CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\n%b\r\n%x\r
 )
 
 
+def read_request(file):
+    line, headers = file.readline(), http.client.parse_headers(file)
+    return line + headers.as_bytes() + file.read(int(headers["content-length"])) if line else None
+
+
 @contextmanager
 def scripted(*replies):
     """Answers one connection with each reply; None stays silent. Yields its URL and the requests seen."""
@@ -36,8 +48,8 @@ def scripted(*replies):
     def serve():
         with suppress(OSError):
             for each in replies:
-                with listener.accept()[0] as connection:
-                    seen.append(connection.recv(1 << 16))
+                with listener.accept()[0] as connection, connection.makefile("rb") as file:
+                    seen.append(read_request(file))
                     connection.recv(1) if each is None else connection.sendall(each)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -63,7 +75,9 @@ def scale(request):
 
 
 @pytest.mark.parametrize(
-    "failure", [FULL, b"", OK[:-2], reply(502, b"<html>")], ids=["503", "closed", "cut off", "proxy"]
+    "failure",
+    [FULL, b"", OK[:-2], CHUNKED[:-9], reply(502, b"<html>"), reply(502, b'{"error": "no upstream"}')],
+    ids=["503", "closed", "cut off", "chunks cut off", "gateway", "gateway's JSON"],
 )
 def test_the_same_bytes_are_sent_again(scale, failure):
     with scripted(failure, failure, OK) as (url, seen):
@@ -71,10 +85,117 @@ def test_the_same_bytes_are_sent_again(scale, failure):
     assert len(seen) == 3 and len(set(seen)) == 1
 
 
-@pytest.mark.parametrize("answer", [CHUNKED, b"HTTP/1.0 200 OK\r\n\r\n" + BODY])
-def test_replies_without_a_length(scale, answer):
-    with scripted(answer) as (url, _):
-        assert scale(url, retries=0).tolist() == [7, 8]
+GATEWAY_REPLIES = {
+    "chunked": CHUNKED,
+    "until closed": b"HTTP/1.0 200 OK\r\n\r\n" + BODY,
+    "continue": b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n" + OK,
+    "gzip": reply(200, gzip.compress(BODY)).replace(b"Connection", b"Content-Encoding: gzip\r\nConnection"),
+}
+
+
+@pytest.mark.parametrize("name", GATEWAY_REPLIES)
+def test_replies_as_gateways_send_them(scale, name):
+    with scripted(GATEWAY_REPLIES[name]) as (url, _):
+        assert scale(url, retries=0, timeout=float("inf")).tolist() == [7, 8]
+
+
+@pytest.mark.parametrize(
+    ("answer", "said"),
+    [
+        (reply(200, b"<html>Welcome</html>"), "HTTP 200.*Welcome"),
+        (reply(404, b"<html>Not here</html>"), "HTTP 404.*Not here"),
+        (reply(501, b"Unsupported method"), "HTTP 501"),
+        (
+            reply(308, b"").replace(b"Connection", b"Location: https://there/\r\nConnection"),
+            "redirects to 'https://there/'",
+        ),
+    ],
+)
+def test_a_strangers_answer_names_the_address_and_is_final(scale, answer, said):
+    with scripted(answer, OK) as (url, _), pytest.raises(QuantwireError, match=f"{url} answered.*{said}") as raised:
+        scale(url)
+    assert raised.value.request_id is None
+
+
+def test_headers_go_out_and_the_request_id_comes_back(server):
+    with pytest.raises(ArgumentError) as raised:
+        Client(server.url, headers={"X-Request-Id": "trace-9"}).scale([1], scael=2)
+    assert raised.value.request_id == pickle.loads(pickle.dumps(raised.value)).request_id == "trace-9"
+    with pytest.raises(ArgumentError, match="does not allow"):
+        Client(headers={"A": "b\r\nC: d"})
+
+
+@pytest.fixture
+def proxy_variables(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    return monkeypatch.setenv
+
+
+@pytest.mark.parametrize(("variable", "scheme"), [("HTTP_PROXY", "http"), ("ALL_PROXY", "socks5")])
+def test_loopback_is_never_proxied_and_a_proxys_failure_names_it(scale, proxy_variables, variable, scheme):
+    proxy = f"127.0.0.1:{free_port()}"
+    proxy_variables(variable, f"{scheme}://me:hunter2@{proxy}")
+    with scripted(OK, OK) as (url, _):
+        assert scale(url).tolist() == scale(url.replace("127.0.0.1", "a:b@localhost")).tolist() == [7, 8]
+    with pytest.raises(TransportError, match=f"through the proxy {proxy}") as raised:
+        scale("http://quantwire.invalid", retries=0)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_other_hosts_go_through_the_proxy(scale, proxy_variables):
+    with scripted(OK) as (url, seen):
+        proxy_variables("HTTP_PROXY", url)
+        assert scale("http://quantwire.invalid").tolist() == [7, 8]
+    assert seen[0].startswith(b"POST http://quantwire.invalid/v1/ops/scale")
+
+
+@pytest.fixture
+def secure(tmp_path):
+    """A TLS peer that keeps connections alive. Gives its URL, its certificate and the connections that it got."""
+    files, connections = [tmp_path / "cert.pem", tmp_path / "key.pem"], []
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-out", files[0], "-keyout", files[1]], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*files)
+
+    def handle(plain, *_):
+        connections.append(plain)
+        with (
+            suppress(OSError),
+            context.wrap_socket(plain, server_side=True) as connection,
+            connection.makefile("rb") as file,
+        ):
+            while read_request(file):
+                connection.sendall(OK.replace(b"Connection: close\r\n", b""))
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handle) as peer:
+        peer.daemon_threads, peer.block_on_close = True, False
+        threading.Thread(target=peer.serve_forever, daemon=True).start()
+        yield f"https://127.0.0.1:{peer.server_address[1]}", files[0], connections
+        peer.shutdown()
+
+
+def test_an_untrusted_certificate_is_named_and_not_tried_again(scale, secure):
+    url, certificate, connections = secure
+    with pytest.raises(TransportError, match=f"{url}.*certificate verify failed"):
+        scale(url)
+    assert len(connections) == 1 and scale(url, verify=certificate).tolist() == [7, 8]
+
+
+def test_one_async_client_serves_one_event_loop_after_another(secure):
+    client = AsyncClient(secure[0], verify=secure[1], retries=0)
+    assert [asyncio.run(client.scale([1, 2])).tolist() for _ in range(2)] == [[7, 8]] * 2
+
+
+def test_an_interrupt_while_an_array_is_converted_stays_one():
+    class Interrupted:
+        def __array__(self, *_, **__):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Client().scale(Interrupted())
 
 
 def test_refusals_are_final_and_retries_are_counted(scale):
@@ -105,18 +226,18 @@ def test_silence_and_absence(scale):
 
 
 def pauses(timeout, retry_after):
-    flow, found = Session(timeout, 5, "binary").fetch("/"), []
+    flow, found = Client(timeout=timeout).transport.offered(), []
     step = next(flow)
     with pytest.raises(UnavailableError):
         while True:
-            if not isinstance(step, Request):
+            if not isinstance(step, Outgoing):
                 found.append(step)
-            step = flow.send(Response(503, np.frombuffer(b'{"error": ""}', np.uint8), retry_after))
+            step = flow.send(Incoming(503, {b"retry-after": retry_after}, np.frombuffer(b'{"error": ""}', np.uint8)))
     return found
 
 
 def test_pauses_grow_with_jitter_and_stay_inside_the_timeout():
-    first = pauses(60, None)
-    assert len(first) == 5 and first == sorted(first) and first != pauses(60, None)
-    assert min(pauses(60, "2")) > 2
-    assert pauses(1, "2") == []
+    first = pauses(60, b"")
+    assert len(first) == 5 and first == sorted(first) and first != pauses(60, b"")
+    assert min(pauses(60, b"2")) > 2
+    assert pauses(1, b"2") == []

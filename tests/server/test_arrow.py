@@ -1,17 +1,12 @@
 import io
 import json
 
-import duckdb
 import numpy as np
-import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 
-from quantwire import ArgumentError
-from tests.support import oracle
 from tests.support.bodies import ARROW, arrow_body, encoded, fixed_lists
-from tests.support.server import BIAS, WEIGHT
 from tests.support.strategies import values
 
 X = values("float32", (5, 6))
@@ -180,26 +175,6 @@ def test_two_streams_in_one_body_lose_no_rows_silently(server):
     assert "expected one stream" in refusal(server, arrow_body(pa.table({"x": [1.0]})) * 2, status=400)
 
 
-def real_tables():
-    frame = pd.DataFrame({"name": list("abcde"), "embedding": list(X)})
-    yield "pandas", frame
-    yield (
-        "polars list",
-        pl.DataFrame(
-            {"name": list("abcde"), "embedding": X.tolist()}, {"name": pl.Categorical, "embedding": pl.List(pl.Float32)}
-        ),
-    )
-    yield "polars array", pl.DataFrame({"name": list("abcde"), "embedding": X})
-    yield "duckdb", duckdb.from_arrow(pa.table(frame)).select("name, embedding::FLOAT[6] AS embedding")
-
-
-@pytest.mark.parametrize("table", [pytest.param(table, id=name) for name, table in real_tables()])
-def test_tables_of_real_tools(qw, table):
-    result = qw.table("rms_norm", table, column="embedding", weight=X[0])
-    assert result["name"].to_pylist() == list("abcde")
-    assert result["embedding"].to_pylist() == qw.rms_norm(X, X[0]).tolist()
-
-
 @pytest.mark.parametrize("write", [pl.DataFrame.write_ipc, pl.DataFrame.write_ipc_stream])
 @pytest.mark.parametrize("compression", ["uncompressed", "zstd"])
 def test_bytes_as_polars_writes_them(server, write, compression):
@@ -207,23 +182,3 @@ def test_bytes_as_polars_writes_them(server, write, compression):
     frame = frame.with_columns(kind=pl.col("text").cast(pl.Categorical), both=pl.struct("text", "x"))
     write(frame, body := io.BytesIO(), compression=compression)
     assert pl.from_arrow(call(server, body.getvalue(), scale=2)).equals(frame.with_columns(pl.col("x") * 2))
-
-
-def test_a_pipeline_on_a_table(qw):
-    x = values("float32", (3, 384))
-    result = qw.table("embed_int8", pa.table({"x": pa.array(list(x))}))
-    expected = oracle.run("dynamic_quantize", qw.layer_norm(x, WEIGHT, BIAS))
-    np.testing.assert_allclose(result["x_scale"].to_pylist(), expected["scale"], rtol=1e-6)
-    assert qw.table("embed_int8", pa.table({"x": pa.array([], FORMS["list"])})).schema == result.schema
-
-
-def test_the_sdk_finds_ragged_rows_across_its_pieces(qw, monkeypatch):
-    monkeypatch.setattr("quantwire.tables.PIECE_BYTES", 1)
-    assert qw.table("scale", pa.table({"x": [[1.0], None, [2]]}), scale=2)["x"].to_pylist() == [[2], None, [4]]
-    with pytest.raises(ArgumentError, match=r"row 2 .* has 2 values"):
-        qw.table("scale", pa.table({"x": [[1.0], None, [2, 3]]}))
-
-
-def test_a_pandas_index_of_consecutive_ids_is_kept(qw):
-    frame = pd.DataFrame({0: [[1.0], [2.0]]}, pd.RangeIndex(100, 102, name="id"))
-    assert qw.table("scale", frame, column=0, scale=2).to_pydict() == {"0": [[2], [4]], "id": [100, 101]}

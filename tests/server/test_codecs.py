@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantwire_protocol.codecs import Request, binary, json_text, kserve
-from quantwire_protocol.codecs.arrow import table
+from quantwire_protocol.codecs import binary, json_text, kserve
+from quantwire_protocol.codecs.arrow import codec as table
+from quantwire_protocol.codecs.base import Request
 from tests.support.bodies import ARROW, BINARY, arrow_body, binary_body, encoded, fixed_lists, framed, inference_body
 from tests.support.oracle import dtype_of
 
@@ -25,7 +26,7 @@ def echoed(decode, body, headers=None):
         while True:
             next(decoding)
     exchange = finished.value.value
-    (x,) = (call.tensors["x"] for call in exchange.calls)
+    (x,) = (tensors["x"] for tensors in exchange.call.each())
     return x, b"".join(exchange.encode([{"y": x}]).parts)
 
 
@@ -144,4 +145,4 @@ def test_what_batch_items_share_stays_one_array():
     body = framed({"batch": [{"x": placed}] * 3, "weight": placed}, X.tobytes())
     with pytest.raises(StopIteration) as finished:
         next(binary.decode(Request("layer_norm", np.frombuffer(body, np.uint8), {})))
-    assert len({id(call.tensors["weight"].data) for call in finished.value.value.calls}) == 1
+    assert len({id(tensors["weight"].data) for tensors in finished.value.value.call.each()}) == 1

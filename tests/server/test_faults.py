@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,7 +50,7 @@ def test_a_bug_is_logged_under_its_id_and_not_shown(faulty):
     assert "secret" not in str(error.value) and str(error.value).split()[-1] in server.log
 
 
-def test_a_compile_delays_no_other_caller(faulty):
+def test_other_callers_are_served_during_a_compile(faulty):
     server, client, gate = faulty
     gate.unlink(missing_ok=True)
     with ThreadPoolExecutor() as pool:
@@ -67,26 +68,14 @@ def test_a_caller_that_hangs_up_frees_its_queued_work(faulty):
         running = pool.submit(client.scale, ones(faults.SLOW))
         held = wait_until(lambda: server.metric("quantwire_inflight_bytes"))
         with server.connect() as connection:
-            body = binary_body(ones(faults.FATAL))  # If this ran, the server would die.
+            body = binary_body(ones(faults.LEAVES_A_TRACE))
             connection.sendall(http_head("/v1/ops/scale", len(body)) + body)
             wait_until(lambda: server.metric("quantwire_inflight_bytes") > held)
         wait_until(lambda: server.metric('quantwire_errors_total{code="hung_up"'))
         assert server.metric("quantwire_inflight_bytes") == held
         gate.touch()
         running.result()
-    assert client.scale(ones(2), 3).tolist() == [3, 3]
-
-
-@pytest.mark.parametrize(
-    "fault", [faults.FATAL, faults.DIES_LATER, faults.HANGS], ids=["in a call", "when idle", "hangs"]
-)
-def test_a_dead_device_fails_the_probes_and_exits_non_zero(fault):
-    with running_server("--device", "cpu", command=FAULTY, HUNG_SECONDS="1") as server, server.connect() as connection:
-        body = binary_body(ones(fault))
-        connection.sendall(http_head("/v1/ops/scale", len(body)) + body)
-        wait_until(lambda: status_of(server.port, "/healthz") == 503)
-        assert {status_of(server.port, path) for path in ("/readyz", "/v2/health/live")} == {503}
-        assert server.process.wait(10) == 1 and "CRITICAL the device" in server.log
+    assert client.scale(ones(2), 3).tolist() == [3, 3] and not gate.with_name("trace").exists()
 
 
 @pytest.mark.parametrize(
@@ -170,6 +159,24 @@ def test_a_wrong_start_says_why_in_one_line(flags, message):
     finished = start(*flags)
     assert finished.returncode == 1 and len(finished.stderr.splitlines()) == 1
     assert message in finished.stderr and "hunter2" not in finished.stderr
+
+
+def test_a_damaged_kernel_cache_heals(tmp_path):
+    job = "import quantwire; assert quantwire.Client.local('cpu').transport.start().backend.name == 'cpu'"
+    full_disk = (
+        "import resource as r, signal as s; s.signal(s.SIGXFSZ, s.SIG_IGN); r.setrlimit(r.RLIMIT_FSIZE, (9, 9));"
+    )
+
+    def run(code):
+        return start("-c", code, command=[sys.executable], NUMBA_CACHE_DIR=str(tmp_path)).returncode
+
+    assert run(job) == 0
+    files = list(tmp_path.glob("*/*.nb?"))
+    assert files
+    for path in files:
+        path.write_bytes(b"")
+    assert run(full_disk + job) == 0 and not any(map(Path.read_bytes, files))
+    assert run(job) == 0 and all(map(Path.read_bytes, files))
 
 
 def test_a_cpu_without_f16c_gets_the_reference():

@@ -133,10 +133,14 @@ def test_chunked_and_compressed_bodies_within_the_limits(server):
         )
 
 
-def test_the_sdk_splits_a_table_to_fit(qw):
-    x = values("float32", (6000, 1024))
+def test_the_sdk_splits_arrays_and_tables_to_fit(qw):
+    x, scales = values("float32", (6001, 1024)), values("float32", 6001)
     with pytest.raises(TooLargeError):
-        qw.scale(x)
+        qw.dynamic_quantize(x, per_tensor=True)
+    oracle.assert_same_bits(qw.per_channel_scale(x, scales, axis=0), x * scales[:, None])
+    blocks = {"dtype": "uint4", "block_size": [7, 128]}
+    for name, found in qw.run("dynamic_quantize", x, **blocks).items():
+        oracle.assert_same_bits(found, Client.local("cpu").run("dynamic_quantize", x, **blocks)[name])
     assert qw.table("scale", pa.table({"x": fixed_lists(x)}), scale=2)["x"].combine_chunks().equals(fixed_lists(x * 2))
 
 
@@ -292,3 +296,35 @@ def test_a_trickle_is_cut_off_while_steady_slow_callers_are_not(server):
         assert unframed(read + reply.read())[1] == (x * 2).tobytes()
         chunked.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
         assert read_reply(chunked)[0] == 200
+
+
+def test_small_calls_have_room_however_full_the_server_is(server):
+    with ExitStack() as stack:
+        for _ in range(5):
+            stack.enter_context(server.connect()).sendall(
+                http_head("/v1/ops/scale", 16 * MIB - 8192, BINARY | KEY) + b"a"
+            )
+        wait_until(lambda: server.metric("quantwire_waiting_calls") == 3)
+        assert server.metric("quantwire_inflight_bytes") == 64 * MIB
+        assert server.http.post("/v1/ops/scale", json={"x": [1]}).status_code == 200
+        assert server.metric("quantwire_waiting_calls") == 3
+
+
+def test_lists_without_values_are_charged_for(server):
+    x = {"shape": [1_200_000, 1, 1, 1, 1, 1, 1, 0], "values": []}
+    assert server.http.post("/v1/ops/dynamic_quantize", json={"x": x}).status_code == 413
+
+
+def test_no_argument_is_long_enough_to_weigh_on_the_plans(server):
+    reply = server.http.post("/v1/ops/quantize_linear", json={"x": [1], "scale": 1, "block_size": [1] * 9})
+    assert reply.status_code == 422 and "up to 8" in reply.text
+
+
+def test_a_chunked_trickle_is_cut_off(server):
+    with server.connect() as connection, pytest.raises(ConnectionError):
+        connection.sendall(
+            b"POST /v1/ops/scale HTTP/1.1\r\nAuthorization: Bearer old-key\r\nTransfer-Encoding: chunked\r\n\r\n"
+        )
+        for _ in range(100):
+            connection.sendall(b"1\r\n \r\n")
+            time.sleep(0.1)

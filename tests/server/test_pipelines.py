@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantwire import ArgumentError
-from quantwire_kernels.engine.pipelines import load_pipelines
+from quantwire_kernels.engine.pipeline_file import load_pipelines
 from quantwire_protocol.errors import StartError
 from tests.support.oracle import assert_same_bits
 from tests.support.server import BIAS, PIPELINES, SERVER, WEIGHT, environment, free_port, write_pipelines
@@ -53,7 +53,7 @@ def test_yaml_as_people_save_it(tmp_path, saved):
         ("1e-5", "2020-13-01", "epsilon is '2020-13-01'; expected a finite number"),
         ("steps", "stpes", "expected input, steps"),
         ("embed_int8", "scale", "not an op's"),
-        ("embed_int8:", "embed_int8: 1\nembed_int8:", "appears twice"),
+        ("embed_int8:", "embed_int8: 1\nembed_int8:", "duplicate key"),
         ("embed_int8:", "embed_int8: [", "cannot read"),
     ],
 )

@@ -2,13 +2,17 @@ from functools import cache
 
 import torch
 
-from quantwire_kernels.backends.torch_device import ReferenceBackend
+from quantwire_kernels.backends.base import Task, finish
+from quantwire_kernels.backends.choose import reference_backend, tuned_backend
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.sample_calls import make_call
-from quantwire_kernels.engine.warmup import tuned_backend
+from quantwire_protocol.tensor import Tensor
+from tests import card
 
 BACKENDS = ("reference", "cpu", "triton")
 ON_GPU = torch.cuda.is_available()
+"""A real one, or the simulated card."""
+ON_REAL_GPU = ON_GPU and not card.CAPABILITY
 DEVICE = "cuda:0" if ON_GPU else "cpu"
 
 
@@ -17,18 +21,18 @@ def make_backend(name):
         from quantwire_kernels.backends.gpu.backend import TritonBackend
 
         return TritonBackend(DEVICE)
-    return tuned_backend("cpu") if name == "cpu" else ReferenceBackend(DEVICE)
+    return tuned_backend("cpu") if name == "cpu" else reference_backend(DEVICE)
 
 
 class Local:
-    """`Client.run` without the wire. Fresh memory is poisoned, so that a byte left unwritten shows."""
+    """`Client.run` on a chosen back end. Fresh memory is poisoned, so that a byte left unwritten shows."""
 
     def __init__(self, name):
         self.name = name
         self.engine = Engine(make_backend(name))
-        self.is_interpreted = name == "triton" and not ON_GPU
+        self.is_slow = name == "triton" and not ON_REAL_GPU
         backend = self.engine.backend
-        method = "allocate" if name == "cpu" else "_empty"
+        method = "allocate" if name == "cpu" else "allocate_on_device"
         allocate = getattr(backend, method)
 
         def poisoned(size):
@@ -36,7 +40,8 @@ class Local:
             memory[:] = 0xFF
             return memory
 
-        setattr(backend, method, poisoned)
+        if name == "cpu" or not card.CAPABILITY:  # The simulated card poisons its own.
+            setattr(backend, method, poisoned)
 
     @staticmethod
     @cache
@@ -44,7 +49,15 @@ class Local:
         return Local(name)
 
     def run(self, op, x, **arguments):
-        return {name: each.to_numpy() for name, each in self.engine.run(make_call(op, x=x, **arguments)).items()}
+        (outputs,) = self.engine.run(make_call(op, x=x, **arguments))
+        return {name: each.to_numpy() for name, each in outputs.items()}
+
+    def run_plan(self, plan, *inputs):
+        """For what no op lowers to."""
+        backend = self.engine.backend
+        task = Task(backend.load(plan), [Tensor.from_numpy(each).data for each in inputs])
+        (filled,) = finish(backend.execute([task]))
+        return {name: each.to_numpy() for name, each in plan.results(*filled).items()}
 
     def __call__(self, op, x, **arguments):
         return self.run(op, x, **arguments)["y"]

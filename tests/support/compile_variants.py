@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import triton
 
-from quantwire_kernels.backends.gpu.backend import TritonBackend, compile_launch
-from quantwire_kernels.backends.gpu.variant import describe
+from quantwire_kernels.backends.gpu.backend import compile_kernel
+from quantwire_kernels.backends.gpu.variant import specialise
 from quantwire_kernels.engine.sample_calls import sample_calls
 from quantwire_kernels.engine.warmup import warm_calls
 from quantwire_kernels.planning.planner import make_plan
@@ -21,13 +21,12 @@ from quantwire_protocol.dtypes import BITS
 
 def launches(calls, capability):
     for label, call in calls:
-        specs = {path: tensor.spec for path, tensor in call.tensors.items()}
-        for step in make_plan(call.op, call.arguments, specs, TritonBackend.operand_dtypes).passes:
-            yield f"{label} on {specs['x']}", describe(step, capability)
+        for pass_ in make_plan(call).passes:
+            yield f"{label} on {call.tensors['x'].spec}", specialise(pass_, capability)
 
 
 def facts(label, launch):
-    kernel = compile_launch(launch)
+    kernel = compile_kernel(launch)
     ptx, ir = kernel.asm["ptx"], kernel.asm["ttir"]
     cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)

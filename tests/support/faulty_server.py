@@ -1,51 +1,47 @@
-"""The real server on the device path, with faults that a call brings on by the length of its x.
-
-On a machine without a GPU the device is the CPU, and the kernels are the reference's or the interpreter's.
-"""
+"""The real server on the reference or the interpreter, with faults that a call brings on by the length of its x."""
 
 import os
 import time
+from pathlib import Path
 
 import torch
 
+from quantwire_kernels.backends import choose
 from quantwire_kernels.backends.torch_device import ReferenceBackend
 from quantwire_kernels.engine import warmup
-from quantwire_service.commands import main
-from quantwire_service.runtime import worker
+from quantwire_service.commands.main import main
 
-OUT_OF_MEMORY, FATAL, SLOW, BUG, SLOW_COMPILE, DIES_LATER, HANGS = range(101, 108)
+OUT_OF_MEMORY, LEAVES_A_TRACE, SLOW, BUG, SLOW_COMPILE = range(101, 106)
+
+
+def wait_for_the_gate():
+    while not os.path.exists(os.environ["GATE"]):
+        time.sleep(0.01)
 
 
 class FaultyBackend(ReferenceBackend):
     name = "faulty"
-    broken_from = float("inf")
 
     def must_compile(self, plan):
-        return plan.outputs[0][1].shape == (SLOW_COMPILE,)
+        return plan.outputs[0].spec.shape == (SLOW_COMPILE,)
 
     def load(self, plan):
-        program, shape = super().load(plan), plan.outputs[0][1].shape
-        while self.must_compile(plan) and not os.path.exists(os.environ["GATE"]):
-            time.sleep(0.01)
+        if self.must_compile(plan):
+            wait_for_the_gate()
+        return super().load(plan)
 
-        def faulty(inputs):
-            if shape == (OUT_OF_MEMORY,):
-                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 PiB")
-            if shape == (BUG,):
-                raise KeyError("a secret")
-            if shape in ((FATAL,), (DIES_LATER,)):
-                self.broken_from = time.monotonic() + 0.2 * (shape == (DIES_LATER,))
-            while shape == (HANGS,) or (shape == (SLOW,) and not os.path.exists(os.environ["GATE"])):
-                time.sleep(0.01)
-            block = program(inputs)
-            return block + 1 if os.getenv("WRONG") else block
-
-        return faulty
-
-    def synchronize(self):
-        super().synchronize()
-        if time.monotonic() >= self.broken_from:
-            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    def execute(self, tasks):
+        shape = tasks[0].program.plan.outputs[0].spec.shape
+        if shape == (OUT_OF_MEMORY,):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 PiB")
+        if shape == (BUG,):
+            raise KeyError("a secret")
+        if shape == (LEAVES_A_TRACE,):
+            Path(os.environ["GATE"]).with_name("trace").touch()
+        if shape == (SLOW,):
+            wait_for_the_gate()
+        filled = yield from super().execute(tasks)
+        return [each._replace(main=each.main + 1) for each in filled] if os.getenv("WRONG") else filled
 
 
 def tuned_backend(device):
@@ -59,8 +55,7 @@ def tuned_backend(device):
 
 
 if __name__ == "__main__":
-    warmup.tuned_backend = tuned_backend
+    choose.tuned_backend = warmup.tuned_backend = tuned_backend
     if os.getenv("TRITON_INTERPRET"):
         warmup.COMMON_DTYPES = ("float32",)
-    worker.PROBE_SECONDS, worker.HUNG_SECONDS = 0.5, float(os.getenv("HUNG_SECONDS", "120"))
-    main.main()
+    main()

@@ -15,9 +15,11 @@ import numpy as np
 with atheris.instrument_imports(
     include=["quantwire_protocol", "quantwire_kernels"], exclude=["quantwire_kernels.backends.cpu"]
 ):
+    from quantwire_kernels.backends.base import finish
+    from quantwire_kernels.backends.choose import tuned_backend
     from quantwire_kernels.engine.engine import Engine
-    from quantwire_kernels.engine.warmup import tuned_backend
-    from quantwire_protocol.codecs import Request, binary, kserve
+    from quantwire_protocol.codecs import binary, kserve
+    from quantwire_protocol.codecs.base import Request, unmetered
     from quantwire_protocol.errors import QuantwireError
     from quantwire_protocol.ops import OPS
 
@@ -35,13 +37,9 @@ def serve(data):
     request = Request(op, np.frombuffer(body, np.uint8), {kserve.HEADER_LENGTH: b"%d" % len(header)})
     decoding = (kserve if is_v2 else binary).decode(request)
     with suppress(QuantwireError):
-        try:
-            while True:
-                next(decoding)
-        except StopIteration as finished:
-            exchange = finished.value
-        if sum(ENGINE.job(call).prepared.footprint for call in exchange.calls) < 1 << 20:
-            exchange.encode([ENGINE.run(call) for call in exchange.calls])
+        exchange = unmetered(decoding)
+        if finish(ENGINE.plan(exchange.call)).memory_bytes() < 1 << 20:
+            exchange.encode(ENGINE.run(exchange.call))
 
 
 def seeds():

@@ -93,12 +93,16 @@ def _mean(values, axes):
     return values.sum(axes, keepdims=True) / np.prod([values.shape[axis] for axis in axes])
 
 
+def _divided(values, spread):
+    return values / np.where(spread == 0, 1, spread)
+
+
 def layer_norm(x, weight=None, bias=None, begin_norm_axis=-1, epsilon=1e-5, return_stats=False, out_dtype=None):
     first = begin_norm_axis % x.ndim
     axes, shape = tuple(range(first, x.ndim)), x.shape[first:]
     mean = _mean(wide(x), axes)
     variance = _mean((wide(x) - mean) ** 2, axes)
-    y = (wide(x) - mean) / np.sqrt(variance + epsilon) * _over(weight, shape, 1) + _over(bias, shape, 0)
+    y = _divided(wide(x) - mean, np.sqrt(variance + epsilon)) * _over(weight, shape, 1) + _over(bias, shape, 0)
     stats = {"mean": mean, "variance": variance} if return_stats else {}
     kind = np.float64 if x.dtype == np.float64 else np.float32
     return {"y": narrowed(y, out_dtype or x.dtype)} | {
@@ -108,17 +112,14 @@ def layer_norm(x, weight=None, bias=None, begin_norm_axis=-1, epsilon=1e-5, retu
 
 def rms_norm(x, weight=None, begin_norm_axis=-1, epsilon=1e-5, out_dtype=None):
     first = begin_norm_axis % x.ndim
-    y = (
-        wide(x)
-        / np.sqrt(_mean(wide(x) ** 2, tuple(range(first, x.ndim))) + epsilon)
-        * _over(weight, x.shape[first:], 1)
-    )
+    spread = np.sqrt(_mean(wide(x) ** 2, tuple(range(first, x.ndim))) + epsilon)
+    y = _divided(wide(x), spread) * _over(weight, x.shape[first:], 1)
     return {"y": narrowed(y, out_dtype or x.dtype)}
 
 
 def l2_normalize(x, epsilon=1e-12, out_dtype=None):
     length = np.sqrt((wide(x) ** 2).sum(-1, keepdims=True)) if x.ndim else np.abs(wide(x))
-    return {"y": narrowed(wide(x) / np.maximum(length, epsilon), out_dtype or x.dtype)}
+    return {"y": narrowed(_divided(wide(x), np.maximum(length, epsilon)), out_dtype or x.dtype)}
 
 
 def quantize_linear(x, scale, zero_point=0, axis=None, block_size=None, dtype="int8"):

@@ -15,6 +15,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 ROOT = Path(__file__).parents[2]
+TOOLS = ROOT / ".scratch" / "tools" / "bin"
 SERVER = (sys.executable, "-m", "quantwire_service.commands.main")
 
 WEIGHT = np.linspace(0.5, 2, 384, dtype=np.float32)

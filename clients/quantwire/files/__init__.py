@@ -1,1 +1,1 @@
-"""`quantwire apply`: streams a file through a server, a few pieces at a time."""
+"""`quantwire apply`: streams a file through an op, a few pieces at a time."""

@@ -1,42 +1,77 @@
-""".npy files. Further outputs go to files of their own, beside OUT."""
+""".npy files. Further outputs go to companions: files of their own, beside OUT."""
 
-from contextlib import ExitStack
+import shutil
+from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
-from quantwire.files.chunks import joined, results
-from quantwire.files.run import Job
-from quantwire.files.tensor_file import Stored, open_npy
-from quantwire_protocol.dtypes import NUMPY, PLAIN
-from quantwire_protocol.errors import ArgumentError, show
-
-
-def _npy_header(file: BinaryIO, dtype: str, shape: tuple[int, ...]) -> None:
-    # NumPy pads its header so that the leading size can grow in place.
-    file.seek(0)
-    np.lib.format.write_array_header_1_0(file, {"descr": NUMPY[dtype].str, "fortran_order": False, "shape": shape})
-    file.seek(0, 2)
+from quantwire.files import npy_header
+from quantwire.files.chunks import lengthened, results
+from quantwire.files.drafts import is_same
+from quantwire.files.run import FileRun
+from quantwire.files.tensor_file import TensorFile
+from quantwire_protocol.dtypes import QUANTIZED
+from quantwire_protocol.errors import ArgumentError, QuantwireError, show
+from quantwire_protocol.ops import OPS
+from quantwire_protocol.tensor import Shape, Spec
 
 
-def apply_npy(job: Job) -> None:
-    def no_sibling(name: str) -> Stored:
-        raise ArgumentError(f"a .npy file has no tensor {show(name)}; give it as @FILE.npy")
+def _companion(run: FileRun, output: str) -> Path:
+    return run.target.with_stem(f"{run.target.stem}_{output}")
 
-    if job.column:
+
+def _goes_with_old_target(run: FileRun, path: Path) -> bool:
+    """Whether an earlier run wrote this beside an OUT that is now being replaced, and nothing here needs it."""
+    if run.target.exists() and not is_same(run.target, run.source) and not run.drafts.is_protected(path):
+        with suppress(QuantwireError, OSError):
+            return path.is_file() and npy_header.read(path).is_companion
+    return False
+
+
+def _clear_the_way(run: FileRun, outputs: set[str]) -> None:
+    """No file may be lost, and none may stay that would be taken for one of these outputs."""
+    related = {name for op in OPS.values() if outputs & op.outputs.keys() for name in op.outputs}
+    for name in sorted({name for op in OPS.values() for name in op.outputs} | outputs):
+        path = _companion(run, name)
+        if _goes_with_old_target(run, path):
+            if name not in outputs:
+                run.drafts.remove_on_success(path)
+        elif name in related and (path.exists() or path.is_symlink()):
+            harm = "overwrite" if name in outputs else "seem to go with"
+            raise ArgumentError(f"a further output would {harm} {path}; remove that, or choose another OUT")
+
+
+def _no_sibling(name: str) -> TensorFile:
+    raise ArgumentError(f"a .npy file has no tensor {show(name)}; give it as @FILE.npy")
+
+
+def apply_npy(run: FileRun) -> None:
+    """The op's first output goes to OUT."""
+    if run.columns:
         raise ArgumentError("a .npy file holds one tensor; leave --column out")
-    shapes: dict[str, tuple[int, ...]] = {}
-    with ExitStack() as stack:
-        files = {"y": stack.enter_context(job.draft(job.target).open("wb"))}
-        for outputs in results(job, open_npy(job.source, job.arguments.get("x_dtype")), no_sibling, 1):
-            for name, result in outputs.items():
-                tensor = result if result.dtype in PLAIN else result.as_storage(name)
-                if name not in files:
-                    path = job.target.with_stem(f"{job.target.stem}_{name}")
-                    files[name] = stack.enter_context(job.draft(path).open("wb"))
-                    job.notes.append(f"{name} is in {path}")
-                if name not in shapes and tensor.dtype != result.dtype:
-                    job.notes.append(f".npy has no {result.dtype}, so {name} is stored as {tensor.dtype}")
-                shapes[name] = joined(shapes.get(name), tensor)
-                _npy_header(files[name], tensor.dtype, shapes[name])
-                files[name].write(tensor.data.data)
+    x, end = npy_header.read(run.source, run.arguments.get("x_dtype"))
+    target = run.drafts.open(run.target)
+    files: dict[str, BinaryIO] = {}
+    shapes: dict[str, Shape] = {}
+    for outputs in results(run, x, _no_sibling, 1):
+        if new := [name for name in outputs if name not in files]:
+            if not files:
+                files[new.pop(0)] = target
+            _clear_the_way(run, {*new, *list(files)[1:]})
+            files |= {name: run.drafts.open(_companion(run, name)) for name in new}
+            run.notes += [f"{name} is in {_companion(run, name)}" for name in new]
+        for name, result in outputs.items():
+            file, stored, tag = files[name], result.as_storage(name), result.spec.tag(name)
+            if name not in shapes and stored.dtype != result.dtype:
+                run.notes.append(f".npy has no {result.dtype}, so {name} is stored as {stored.dtype}")
+            shapes[name] = lengthened(shapes.get(name), stored)
+            spec, tag = Spec(stored.dtype, shapes[name]), tag if tag in QUANTIZED else None
+            file.seek(0)
+            file.write(npy_header.write(spec, tag, is_companion=file is not target))
+            file.seek(0, 2)
+            file.write(stored.data.data)
+    if run.source.stat().st_size > end:
+        run.notes.append("what follows the first array is copied unchanged")
+        with run.source.open("rb") as source:
+            source.seek(end)
+            shutil.copyfileobj(source, target)

@@ -1,5 +1,6 @@
-"""Parquet files. Some of Parquet's types have no twin in Arrow, and need care to pass through."""
+"""Parquet files. Some of Parquet's types have no twin in Arrow, and a file is refused if it would lose one."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from quantwire.files.arrow import stream_table
-from quantwire.files.run import PIECE_BYTES, Job
+from quantwire.files.run import PIECE_BYTES, FileRun
+from quantwire.files.table_stream import stream_table
+from quantwire_protocol.codecs.arrow.notes import SPARK_KEY
 from quantwire_protocol.errors import ArgumentError, show
 
 _FIRST_ROWS = 16  # Read to learn a row's size in memory, which a compressed file does not tell.
 _MAX_PIECE_ROWS = 1 << 20
-_ZONED_TIME, _LOCAL_TIME = "Time(isAdjustedToUTC=true", "Time(isAdjustedToUTC=false"
+_CODECS = {"UNCOMPRESSED": "NONE", "UNKNOWN": "LZ4"}  # pyarrow reads Hadoop's LZ4, but has no name for it.
 
 
 def _open(path: Path, int96_unit: str) -> pq.ParquetFile:
@@ -21,14 +23,31 @@ def _open(path: Path, int96_unit: str) -> pq.ParquetFile:
     return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit)
 
 
-def _refuse_lost_types(schema: pq.ParquetSchema) -> None:
-    text = str(schema)
-    # The writer has one setting for all times of day.
-    kinds = ["(Interval", "(Variant", "(BSON", *([f"({_ZONED_TIME}"] if _LOCAL_TIME in text else [])]
-    if found := re.search(rf"field_id=\S+ (.*) ({'|'.join(map(re.escape, kinds))})", text):
+def _meaning(leaf: Any) -> dict[str, Any]:
+    """A leaf's type, without what only says how its writer spelled it."""
+    described = json.loads(leaf.logical_type.to_json())
+    is_plain_integer = described.get("isSigned") and f"INT{described['bitWidth']}" == leaf.physical_type
+    if described["Type"] == "None" or is_plain_integer:
+        return {"Type": leaf.physical_type}
+    return {key: value for key, value in described.items() if "converted_type" not in key}
+
+
+def _leaves_of(schema: pa.Schema, options: dict[str, Any]) -> list[Any]:
+    """Those that a file written with these options will have."""
+    pq.ParquetWriter(probe := pa.BufferOutputStream(), schema, **options).close()
+    return list(pq.read_metadata(pa.BufferReader(probe.getvalue())).schema)
+
+
+def _refuse_lost_types(file: pq.ParquetFile, schema: pa.Schema, options: dict[str, Any]) -> None:
+    lost = re.findall(r"field_id=\S+ (.*) \((Variant)", str(file.schema))  # A group's type shows in no leaf.
+    for before, after in zip(file.schema, _leaves_of(schema, options), strict=True):
+        # The writer has one setting for all timestamps. Spark's note says what each one of its own means.
+        is_noted = after.physical_type == "INT96" and SPARK_KEY in (schema.metadata or {})
+        if _meaning(before) != _meaning(after) and not is_noted:
+            lost.append((before.path, _meaning(before)["Type"]))
+    for name, kind in lost:
         raise ArgumentError(
-            f"pyarrow cannot write column {show(found[1])} back with its type, {found[2].split('(')[1]}; "
-            "cast it or leave it out first"
+            f"pyarrow cannot write column {show(name)} back with its type, {kind}; cast it or leave it out first"
         )
 
 
@@ -39,35 +58,37 @@ def _int96_unit(path: Path, columns: list[str]) -> str:
         return "us" if columns and any(not a.cast(b.schema, safe=False).equals(b) for a, b in pairs) else "ns"
 
 
-def apply_parquet(job: Job) -> None:
-    with _open(job.source, "ns") as file:
-        _refuse_lost_types(file.schema)
-        leaves = list(file.schema)
-        legacy = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
-    with _open(job.source, _int96_unit(job.source, legacy)) as file:
+def _rows_at_once(file: pq.ParquetFile) -> int:
+    groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+    first = next(file.iter_batches(_FIRST_ROWS), None)
+    sizes = [group.total_byte_size // max(group.num_rows, 1) for group in groups]
+    row_bytes: int = max([1, *sizes, first.nbytes // len(first) if first else 0])
+    return min(max(PIECE_BYTES // 4 // row_bytes, 1), _MAX_PIECE_ROWS)
+
+
+def apply_parquet(run: FileRun) -> None:
+    with _open(run.source, "ns") as file:
+        legacy = [leaf.path for leaf in file.schema if leaf.physical_type == "INT96"]
+    with _open(run.source, _int96_unit(run.source, legacy)) as file:
         metadata = file.metadata
-        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        first = next(file.iter_batches(_FIRST_ROWS), None) if groups else None
-        sizes = [group.total_byte_size // max(group.num_rows, 1) for group in groups]
-        row_bytes = max([1, *sizes, first.nbytes // len(first) if first else 0])
-        batch_rows = min(max(PIECE_BYTES // 4 // row_bytes, 1), _MAX_PIECE_ROWS)
-        codec = groups[0].column(0).compression if groups else "SNAPPY"
         stored = {key: value for key, value in (metadata.metadata or {}).items() if key != b"ARROW:schema"}
         schema = file.schema_arrow.with_metadata(stored | (file.schema_arrow.metadata or {}))
+        times = [meaning for meaning in map(_meaning, file.schema) if meaning["Type"] == "Time"]
+        options = {
+            "use_deprecated_int96_timestamps": bool(legacy),
+            "write_time_adjusted_to_utc": any(each["isAdjustedToUTC"] for each in times),
+        }
+        _refuse_lost_types(file, schema, options)
+        chunks = map(metadata.row_group(0).column, range(metadata.num_columns)) if metadata.num_row_groups else ()
+        codecs = [_CODECS.get(chunk.compression, chunk.compression) for chunk in chunks] or ["SNAPPY"]
 
-        def open_writer(path: Path, result: pa.Schema) -> Any:
+        def open_writer(target: Any, result: pa.Schema) -> Any:
             # Trying a dictionary on a tensor's elements only costs time.
-            plain = [
-                field.name for field in result if not field.type.num_fields and not pa.types.is_floating(field.type)
-            ]
-            return pq.ParquetWriter(
-                path,
-                result,
-                compression=codec.replace("UNCOMPRESSED", "NONE"),
-                use_dictionary=plain,
-                use_deprecated_int96_timestamps=bool(legacy),
-                write_time_adjusted_to_utc=any(_ZONED_TIME in str(leaf.logical_type) for leaf in leaves),
-            )
+            plain = [each.name for each in result if not each.type.num_fields and not pa.types.is_floating(each.type)]
+            # Leaves keep their places, and those that are added come last.
+            paths = [leaf.path for leaf in _leaves_of(result, options)]
+            compression = dict(zip(paths, codecs + codecs[:1] * len(paths), strict=False))
+            return pq.ParquetWriter(target, result, compression=compression, use_dictionary=plain, **options)
 
-        batches = file.iter_batches(batch_rows) if groups else ()
-        stream_table(job, schema, batches, open_writer, lambda piece: len(piece) / max(metadata.num_rows, 1))
+        batches = file.iter_batches(_rows_at_once(file)) if metadata.num_row_groups else ()
+        stream_table(run, schema, batches, open_writer, lambda piece: len(piece) / max(metadata.num_rows, 1))

@@ -3,15 +3,18 @@
 import fnmatch
 import re
 import tempfile
-from typing import Any, BinaryIO
+from collections.abc import Iterable
+from functools import partial
+from typing import IO, Any
 
-from quantwire.files.chunks import joined, results
-from quantwire.files.run import Job
-from quantwire.files.tensor_file import Stored, in_safetensors
+from quantwire.files.chunks import lengthened, results
+from quantwire.files.run import FileRun
+from quantwire.files.tensor_file import TensorFile, in_safetensors
 from quantwire_protocol import safetensors
-from quantwire_protocol.codecs.arrow.columns import added_name
 from quantwire_protocol.dtypes import FLOATS
-from quantwire_protocol.errors import ArgumentError, show
+from quantwire_protocol.errors import ArgumentError, MalformedError, show
+from quantwire_protocol.ops import OPS, output_name
+from quantwire_protocol.tensor import Tensor
 
 _COPY_BYTES = 8 << 20
 
@@ -20,78 +23,92 @@ class _NoSuchSiblingError(ArgumentError):
     pass
 
 
-def _matches(pattern: str | None, names: list[str]) -> list[str]:
-    if pattern is None and len(names) == 1:
-        return names
-    matched = [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern or "x")]
-    if not matched:
-        raise ArgumentError(
-            f"no tensor matches {show(pattern or 'x')}; give --column a name or glob among {show(names)}"
-        )
-    return matched
+def _matches(patterns: list[str], names: list[str]) -> dict[str, str]:
+    """Each chosen tensor, with the first pattern that it matches."""
+    chosen: dict[str, str] = {}
+    for pattern in patterns or (names if len(names) == 1 else ["x"]):
+        matched = [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+        if not matched:
+            raise ArgumentError(f"no tensor matches {show(pattern)}; give --column a name or glob among {show(names)}")
+        chosen = dict.fromkeys(matched, pattern) | chosen
+    return chosen
 
 
-def _sibling_name(template: str, name: str, pattern: str | None) -> str:
-    """`{name}` is the matched name, and each `*` is what the glob's own `*` matched."""
-    wildcards = re.fullmatch(re.escape(pattern or "").replace(r"\*", "(.*)").replace(r"\?", "."), name)
+def _sibling(run: FileRun, header: safetensors.Header, name: str, pattern: str, template: str) -> TensorFile:
+    """In the template, `{name}` is the matched name, and each `*` is what the glob's own `*` matched."""
+    wildcards = re.fullmatch(re.escape(pattern).replace(r"\*", "(.*)").replace(r"\?", "."), name)
     for text in wildcards.groups() if wildcards else ():
         template = template.replace("*", text, 1)
-    return template.replace("{name}", name)
+    if (wanted := template.replace("{name}", name)) not in header.entries:
+        raise _NoSuchSiblingError(f"there is no tensor {show(wanted)} to go with {show(name)}")
+    return in_safetensors(run.source, wanted, header.entries[wanted])
 
 
-def apply_safetensors(job: Job) -> None:
-    """Results wait in a temporary file, since the header that goes first needs all their shapes."""
-    with job.source.open("rb") as source, tempfile.TemporaryFile(dir=(draft := job.draft(job.target)).parent) as spool:
-        entries, metadata = safetensors.read_header(source)
-        names = _matches(job.column, list(entries))
-        total = sum(entries[name].stop - entries[name].start for name in names) or 1
-        written: dict[str, safetensors.Entry] = {}
-        extents: dict[str, list[tuple[int, int]]] = {}
-        skipped: list[ArgumentError] = []
-        for name in names:
+class _Spool:
+    """Results wait here, since the header that goes first needs all their shapes."""
 
-            def sibling(template: str, name: str = name) -> Stored:
-                if (wanted := _sibling_name(template, name, job.column)) not in entries:
-                    raise _NoSuchSiblingError(f"there is no tensor {show(wanted)} to go with {show(name)}")
-                return in_safetensors(job.source, wanted, entries[wanted])
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.entries: dict[str, safetensors.Entry] = {}
+        self.places: dict[str, list[range]] = {}
 
-            x = in_safetensors(job.source, name, entries[name])
-            try:
-                for outputs in results(job, x, sibling, x.spec.nbytes / total):
-                    for output, result in outputs.items():
-                        key = name if output == "y" else added_name(name, output, list(entries))
-                        tensor = result if result.dtype in safetensors.CODES else result.as_storage(output)
-                        before = written.get(key)
-                        size = (before.stop if before else 0) + len(tensor.data)
-                        shape = joined(before and before.shape, tensor)
-                        written[key] = safetensors.Entry(safetensors.CODES[tensor.dtype], shape, 0, size)
-                        extents.setdefault(key, []).append((spool.tell(), len(tensor.data)))
-                        spool.write(tensor.data.data)
-            except _NoSuchSiblingError as error:
-                # A glob such as *.weight also matches the layers that a checkpoint leaves unquantized.
-                if x.dtype not in FLOATS or job.op != "dequantize_linear":
-                    raise
-                skipped.append(error)
-            except ArgumentError as error:
-                raise error.within(f"tensor {show(name)}") from None
-        if len(skipped) == len(names):
-            raise skipped[0]
-        if skipped:
-            job.notes.append(f"{len(skipped)} matching tensors are floats without a scale, and are copied unchanged")
+    def append(self, name: str, output: str, result: Tensor) -> None:
+        has_code = result.dtype in safetensors.CODES
+        stored, tag = (result, None) if has_code else (result.as_storage(output), result.spec.tag(output))
+        before, start = self.entries.get(name), self.file.tell()
+        size = (before.stop if before else 0) + len(stored.data)
+        shape = lengthened(before and before.shape, stored)
+        self.entries[name] = safetensors.Entry(safetensors.CODES[stored.dtype], shape, 0, size, tag)
+        self.places.setdefault(name, []).append(range(start, start + len(stored.data)))
+        self.file.write(stored.data.data)
+
+
+def _compute(run: FileRun, header: safetensors.Header, spool: _Spool) -> None:
+    chosen = _matches(run.columns, list(header.entries))
+    tensors = {name: in_safetensors(run.source, name, header.entries[name]) for name in chosen}
+    total = sum(x.spec.nbytes for x in tensors.values()) or 1
+    skipped: list[ArgumentError] = []
+    for name, x in tensors.items():
+        try:
+            for outputs in results(run, x, partial(_sibling, run, header, name, chosen[name]), x.spec.nbytes / total):
+                for output, result in outputs.items():
+                    spool.append(output_name(name, output, header.entries), output, result)
+        except _NoSuchSiblingError as error:
+            # A glob such as *.weight also matches the layers that a checkpoint leaves unquantized.
+            if x.dtype not in FLOATS or not (run.op in OPS and OPS[run.op].decodes):
+                raise
+            skipped.append(error)
+        except ArgumentError as error:
+            raise error.within(f"tensor {show(name)}") from None
+    if len(skipped) == len(chosen):
+        raise skipped[0]
+    if skipped:
+        run.notes.append(f"{len(skipped)} matching tensors are floats without a scale, and are copied unchanged")
+
+
+def apply_safetensors(run: FileRun) -> None:
+    target = run.drafts.open(run.target)
+    with run.source.open("rb") as source, tempfile.TemporaryFile(dir=run.target.parent) as spool_file:
+        header, spool = safetensors.read_header(source), _Spool(spool_file)
+        if extra := run.source.stat().st_size - header.end:
+            raise MalformedError(f"{run.source} has {extra} bytes after its last tensor, which OUT would lose")
+        _compute(run, header, spool)
         # Widest elements first, so that every tensor is aligned.
-        ordered = dict(sorted((entries | written).items(), key=lambda item: -_element_bits(item[1].code)))
-        with draft.open("wb") as target:
-            target.write(safetensors.write_header(ordered, metadata))
-            for key, entry in ordered.items():
-                for start, size in extents.get(key, [(entry.start, entry.stop - entry.start)]):
-                    _copy(spool if key in extents else source, start, size, target)
+        ordered = dict(sorted((header.entries | spool.entries).items(), key=lambda item: -_element_bits(item[1].code)))
+        target.write(safetensors.write_header(ordered, header.metadata))
+        for name, entry in ordered.items():
+            if name in spool.places:
+                _copy(spool.file, spool.places[name], target)
+            else:
+                _copy(source, [range(entry.start, entry.stop)], target)
 
 
 def _element_bits(code: str) -> int:
     return int(found[0]) if (found := re.search(r"\d+", code)) else 8
 
 
-def _copy(source: Any, start: int, size: int, target: BinaryIO) -> None:
-    source.seek(start)
-    for done in range(0, size, _COPY_BYTES):
-        target.write(source.read(min(_COPY_BYTES, size - done)))
+def _copy(source: IO[bytes], places: Iterable[range], target: Any) -> None:
+    for place in places:
+        source.seek(place.start)
+        for done in range(0, len(place), _COPY_BYTES):
+            target.write(source.read(min(_COPY_BYTES, len(place) - done)))

@@ -1,173 +1,218 @@
-"""Sends one request and waits for its reply: on bare sockets where it can, and through httpx otherwise.
-
-httpx takes TLS, proxies and injected transports.
-"""
+"""Calls over HTTP: where they go, what a reply means, and when to try again."""
 
 import asyncio
+import ipaddress
+import json
 import os
-import select
-import socket
+import random
+import ssl
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Iterator
-from contextlib import closing
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
-import numpy as np
 
-from quantwire.session import Request, Response
-from quantwire.transports.sockets import READ, SocketPool
-from quantwire_protocol.errors import ArgumentError, TransportError, show
+from quantwire.transports.base import Flow, Transport
+from quantwire.transports.httpx_pool import HttpxPool
+from quantwire.transports.messages import Incoming, Outgoing
+from quantwire.transports.sockets import SocketPool
+from quantwire_protocol.call import Call
+from quantwire_protocol.codecs import binary, json_text
+from quantwire_protocol.codecs.base import Part
+from quantwire_protocol.codecs.json_values import load_object
+from quantwire_protocol.errors import ArgumentError, QuantwireError, TransportError, error_for, show
+from quantwire_protocol.tensor import Bytes, Tensor, Tensors
 
-_SLICE_BYTES = 1 << 20
+T = TypeVar("T")
+Verify = bool | str | os.PathLike[str] | ssl.SSLContext
 
-
-def _time_left(request: Request) -> float:
-    if (left := request.deadline - time.monotonic()) <= 0:
-        raise TimeoutError
-    return left
-
-
-def _slices(request: Request) -> Iterator[bytes]:
-    for part in request.parts:
-        for start in range(0, len(part), _SLICE_BYTES):
-            _time_left(request)
-            yield bytes(part[start : start + _SLICE_BYTES])
-
-
-def _response(reply: httpx.Response, body: bytearray) -> Response:
-    return Response(reply.status_code, np.frombuffer(body, np.uint8), reply.headers.get("retry-after"))
+FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.1, 4.0
+_FOREVER_SECONDS = 1e6
+_CODECS: dict[str, Any] = {"binary": binary, "base64": json_text}
+_LASTING_STATUSES = (501, 505)
+_FAILURES = (OSError, httpx.HTTPError)
 
 
-class _Transport:
-    def __init__(self, url: str, api_key: str | None, transport: Any) -> None:
+def _parse_url(url: str) -> httpx.URL:
+    try:
+        parsed = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL as error:
+        raise ArgumentError(f"the URL {show(url)} is not valid: {error}") from None
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise ArgumentError(f"the URL is {show(url)}; expected one like http://127.0.0.1:8000")
+    return parsed
+
+
+def _headers(url: httpx.URL, api_key: str | None, given: Mapping[str, str]) -> dict[str, str]:
+    headers = {"Host": url.netloc.decode(), "Accept-Encoding": "identity"}
+    headers |= {str(name).title(): str(value) for name, value in given.items()}
+    if api_key := (api_key or "").strip():
+        headers["Authorization"] = f"Bearer {api_key}"
+    for name, value in headers.items():
+        if not (name.replace("-", "").replace("_", "").isalnum() and (name + value).isascii() and value.isprintable()):
+            what = "the API key" if api_key and name == "Authorization" else f"the header {show(name)}"
+            raise ArgumentError(f"{what} holds a character that HTTP does not allow there")
+        if name in ("Content-Length", "Content-Type", "Transfer-Encoding"):
+            raise ArgumentError(f"the header {name} is the client's own to set")
+    return headers
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    if _is_loopback(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
+        return None
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _ssl_context(verify: Verify) -> bool | ssl.SSLContext:
+    try:
+        return verify if isinstance(verify, bool | ssl.SSLContext) else ssl.create_default_context(cafile=verify)
+    except OSError as error:
+        raise ArgumentError(f"cannot read the CA file {show(str(verify))}: {error}") from None
+
+
+def _is_lasting(failure: BaseException | None) -> bool:
+    """Whether a failure to connect comes of how things are set up."""
+    while failure and not isinstance(failure, ssl.SSLCertVerificationError | httpx.UnsupportedProtocol):
+        failure = failure.__cause__ or failure.__context__
+    return failure is not None
+
+
+class HttpTransport(Transport):
+    """Its flows yield a request to send, or seconds to sleep."""
+
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None,
+        timeout: float | None,
+        retries: int,
+        encoding: str,
+        headers: Mapping[str, str] | None,
+        verify: Verify,
+        transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None,
+    ) -> None:
+        if encoding not in _CODECS:
+            raise ArgumentError(f"encoding is {show(encoding)}; expected binary or base64")
+        self._codec, self._retries = _CODECS[encoding], retries
+        self._timeout = _FOREVER_SECONDS if timeout is None else min(timeout, _FOREVER_SECONDS)
+        address = _parse_url(url)
+        sent, proxy = _headers(address, api_key, headers or {}), None if transport else _proxy_for(address)
+        # As messages name it, without passwords.
+        self._peer = str(address.copy_with(userinfo=b""))
+        if proxy:
+            self._peer += f" (through the proxy {proxy.partition('://')[2].rpartition('@')[2]})"
+        self._pool: SocketPool | HttpxPool
+        if address.scheme == "http" and not (transport or proxy or address.userinfo) and os.name == "posix":
+            self._pool = SocketPool(address, sent)
+        else:
+            self._pool = HttpxPool(address, sent, _ssl_context(verify), proxy, transport)
+
+    def send(self, call: Call, into: Tensor | None = None) -> Flow[list[Tensors]]:
+        name = call.op if call.op.isascii() and call.op.isidentifier() else quote(call.op, safe="", errors="replace")
+        codec = self._codec
+        return self._fetch(f"/v1/ops/{name}", codec.read_outputs, codec.CONTENT_TYPE, codec.encode_call(call))
+
+    def offered(self) -> Flow[dict[str, Any]]:
+        def read(body: Bytes) -> dict[str, Any]:
+            if not (document := load_object(body.tobytes())).keys() >= {"ops", "pipelines"}:
+                raise ArgumentError
+            return document
+
+        return self._fetch("/v1/ops", read)
+
+    def drive(self, flow: Flow[T]) -> T:
         try:
-            self._url = httpx.URL(url if "://" in url else f"http://{url}")
-        except httpx.InvalidURL as error:
-            raise ArgumentError(f"the URL {show(url)} is not valid: {error}") from None
-        if self._url.scheme not in ("http", "https") or not self._url.host or (self._url.port or 0) > 65535:
-            raise ArgumentError(f"the URL is {show(url)}; expected one like http://127.0.0.1:8000")
-        self._headers = {"Host": self._url.netloc.decode(), "Accept-Encoding": "identity"}
-        if api_key := (api_key or "").strip():
-            if not (api_key.isascii() and api_key.isprintable()):
-                raise ArgumentError("the API key holds a character that is not printable ASCII")
-            self._headers["Authorization"] = f"Bearer {api_key}"
-        proxied = {"http", "all"} & urllib.request.getproxies().keys() and not urllib.request.proxy_bypass(
-            self._url.host
-        )
-        plain = self._url.scheme == "http" and not (transport or proxied or self._url.userinfo) and os.name == "posix"
-        prefix = self._url.raw_path.decode().rstrip("/")
-        self._pool = (
-            SocketPool(self._url.raw_host.decode(), self._url.port or 80, prefix, self._headers) if plain else None
-        )
-        self._injected = transport
-        self._clients: dict[int, Any] = {}
-
-    def _httpx(self, kind: Any) -> Any:
-        """One for each process, since a forked child must not use its parent's connections."""
-        if os.getpid() not in self._clients:
-            self._clients.setdefault(
-                os.getpid(), kind(base_url=self._url, headers=self._headers, transport=self._injected)
-            )
-        return self._clients[os.getpid()]
-
-    def _stream(self, client: Any, request: Request, content: Any) -> Any:
-        if request.content_type is None:
-            return client.stream("GET", request.path, timeout=_time_left(request))
-        headers = {"Content-Type": request.content_type, "Content-Length": str(sum(map(len, request.parts)))}
-        return client.stream("POST", request.path, headers=headers, content=content, timeout=_time_left(request))
-
-    def _failure(self, error: Exception) -> TransportError:
-        cause = "timed out" if isinstance(error, TimeoutError | httpx.TimeoutException) else error
-        return TransportError(f"no answer from {self._url.copy_with(userinfo=b'')}: {cause}")
-
-
-class SyncTransport(_Transport):
-    def send(self, request: Request) -> Response | TransportError:
-        try:
-            if self._pool is None:
-                return self._through_httpx(request)
-            if connection := self._pool.take():
-                try:
-                    return self._on_socket(self._pool, connection, request)
-                except ConnectionError:
-                    pass  # The server may have closed it while it was idle.
-            return self._on_socket(self._pool, self._pool.connect(_time_left(request)), request)
-        except (OSError, httpx.HTTPError) as error:
-            return self._failure(error)
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-        if client := self._clients.pop(os.getpid(), None):
-            client.close()
-
-    def _on_socket(self, pool: SocketPool, connection: socket.socket, request: Request) -> Response:
-        poller = select.poll()
-        waits = pool.exchange(connection, request)
-        try:
+            action = next(flow)
             while True:
-                poller.register(connection, next(waits))
-                while not poller.poll(1000 * _time_left(request)):
-                    pass
+                try:
+                    outcome = (self._pool.exchange if isinstance(action, Outgoing) else time.sleep)(action)
+                except _FAILURES as failure:
+                    action = flow.throw(failure)
+                else:
+                    action = flow.send(outcome)
         except StopIteration as finished:
             return finished.value  # type: ignore[no-any-return]
-        finally:
-            waits.close()
 
-    def _through_httpx(self, request: Request) -> Response:
-        body = bytearray()
-        with self._stream(self._httpx(httpx.Client), request, _slices(request)) as reply:
-            for piece in reply.iter_bytes():
-                _time_left(request)
-                body += piece
-        return _response(reply, body)
-
-
-class AsyncTransport(_Transport):
-    async def send(self, request: Request) -> Response | TransportError:
+    async def drive_async(self, flow: Flow[T]) -> T:
         try:
-            async with asyncio.timeout(_time_left(request)):
-                if self._pool is None:
-                    return await self._through_httpx(request)
-                if connection := self._pool.take():
-                    try:
-                        return await self._on_socket(self._pool, connection, request)
-                    except ConnectionError:
-                        pass  # The server may have closed it while it was idle.
-                connection = await asyncio.to_thread(self._pool.connect, _time_left(request))
-                return await self._on_socket(self._pool, connection, request)
-        except (OSError, httpx.HTTPError) as error:
-            return self._failure(error)
+            action = next(flow)
+            while True:
+                try:
+                    outcome = await (self._exchange(action) if isinstance(action, Outgoing) else asyncio.sleep(action))
+                except _FAILURES as failure:
+                    action = flow.throw(failure)
+                else:
+                    action = flow.send(outcome)
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
 
-    async def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-        if client := self._clients.pop(os.getpid(), None):
-            await client.aclose()
+    def close(self) -> None:
+        self._pool.close()
 
-    async def _on_socket(self, pool: SocketPool, connection: socket.socket, request: Request) -> Response:
-        loop, descriptor = asyncio.get_running_loop(), connection.fileno()
-        with closing(pool.exchange(connection, request)) as waits:
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+
+    async def _exchange(self, request: Outgoing) -> Incoming:
+        async with asyncio.timeout(request.time_left()):
+            return await self._pool.exchange_async(request)
+
+    def _fetch(
+        self, path: str, read: Callable[[Bytes], T], content_type: str | None = None, parts: Sequence[Part] = ()
+    ) -> Flow[T]:
+        """Ops change nothing on the server, so any of them may be sent again."""
+        request = Outgoing(path, content_type, parts, time.monotonic() + self._timeout)
+        error: QuantwireError
+        attempt = 0
+        while True:
             try:
-                while True:
-                    reading, ready = next(waits) == READ, asyncio.Event()
-                    (loop.add_reader if reading else loop.add_writer)(descriptor, ready.set)
+                reply: Incoming = yield request
+            except _FAILURES as failure:
+                error, may_retry, asked = self._unanswered(failure), not _is_lasting(failure), b""
+            else:
+                if reply.status == 200:
                     try:
-                        await ready.wait()
-                    finally:
-                        (loop.remove_reader if reading else loop.remove_writer)(descriptor)
-            except StopIteration as finished:
-                return finished.value  # type: ignore[no-any-return]
+                        return read(reply.body)
+                    except QuantwireError:
+                        raise QuantwireError(self._strangers_words(reply)) from None
+                error, may_retry = self._refusal(reply)
+                asked = reply.headers.get(b"retry-after", b"")
+            pause = min(FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 16), LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+            pause += int(asked[:9]) if asked.isdigit() else 0
+            if not may_retry or attempt >= self._retries or time.monotonic() + pause >= request.deadline:
+                raise error
+            attempt += 1
+            yield pause
 
-    async def _through_httpx(self, request: Request) -> Response:
-        async def content() -> AsyncIterator[bytes]:
-            for piece in _slices(request):
-                yield piece
+    def _unanswered(self, failure: Exception) -> TransportError:
+        cause = "timed out" if isinstance(failure, TimeoutError | httpx.TimeoutException) else failure
+        return TransportError(f"no answer from {self._peer}: {cause}")
 
-        body = bytearray()
-        async with self._stream(self._httpx(httpx.AsyncClient), request, content()) as reply:
-            async for piece in reply.aiter_bytes():
-                body += piece
-        return _response(reply, body)
+    def _refusal(self, reply: Incoming) -> tuple[QuantwireError, bool]:
+        """The error, and whether another try may go better."""
+        try:
+            document = json.loads(reply.body.tobytes())
+            error = error_for(reply.status, document["error"], reply.headers.get(b"x-request-id", b"").decode() or None)
+            if document["code"] == error.code:
+                return error, reply.status == 503
+        except (ValueError, KeyError, TypeError):
+            pass
+        may_pass = reply.status >= 500 and reply.status not in _LASTING_STATUSES
+        return error_for(reply.status, self._strangers_words(reply)), may_pass
+
+    def _strangers_words(self, reply: Incoming) -> str:
+        said = show(reply.body[:200].tobytes().decode(errors="replace"))
+        if location := reply.headers.get(b"location"):
+            said = f"it redirects to {show(location.decode(errors='replace'))}; give the client that address"
+        return f"{self._peer} answered with HTTP {reply.status}, and not as a Quantwire server does: {said}"

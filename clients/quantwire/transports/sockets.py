@@ -4,15 +4,20 @@ httpx spends longer on a small call than the whole round trip takes, and copies 
 arrays go to the kernel from where they lie, and the reply is read straight into the result's memory.
 """
 
+import asyncio
 import os
+import select
 import socket
 from collections.abc import Generator, Mapping
+from contextlib import suppress
 from typing import TypeVar
 
+import httptools
+import httpx
 import numpy as np
 
-from quantwire.session import Request, Response
-from quantwire_protocol.codecs import Part
+from quantwire.transports.messages import Incoming, Outgoing
+from quantwire_protocol.codecs.base import Part
 from quantwire_protocol.tensor import Bytes
 
 T = TypeVar("T")
@@ -48,7 +53,7 @@ def _more(connection: socket.socket) -> Waits[bytes]:
             continue
 
 
-def _read_sized(connection: socket.socket, start: memoryview, size: int) -> Waits[Bytes]:
+def _read_sized(connection: socket.socket, start: bytes, size: int) -> Waits[Bytes]:
     body = np.empty(size, np.uint8)
     view, filled = body.data, len(start)
     view[:filled] = start
@@ -62,42 +67,109 @@ def _read_sized(connection: socket.socket, start: memoryview, size: int) -> Wait
     return body
 
 
-def _read_unsized(connection: socket.socket, start: memoryview, *, chunked: bool) -> Waits[Bytes]:
-    """The server always gives a length, but a proxy may not."""
-    raw, body = bytearray(start), bytearray()
-    while True:
-        while chunked and (end := raw.find(b"\r\n")) >= 0:
-            size = int(raw[:end].partition(b";")[0], 16)
-            if not size:
-                return np.frombuffer(body, np.uint8)
-            if len(raw) < end + size + 4:
-                break
-            body += raw[end + 2 : end + 2 + size]
-            del raw[: end + size + 4]
-        if more := (yield from _more(connection)):
-            raw += more
-        elif chunked:
+class _Parsed:
+    """What httptools finds in one reply."""
+
+    def __init__(self) -> None:
+        self.headers: dict[bytes, bytes] = {}
+        self.body = bytearray()
+        self.is_complete = False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.lower()] = value.rstrip()
+
+    def on_body(self, piece: bytes) -> None:
+        self.body += piece
+
+    def on_message_complete(self) -> None:
+        self.is_complete = True
+
+
+def _read_reply(connection: socket.socket) -> Waits[tuple[Incoming, bool]]:
+    """The reply, and whether the connection can take another request."""
+    data, status = b"", 0
+    while status < 200:  # A gateway may send 100 Continue first.
+        while (end := data.find(b"\r\n\r\n")) < 0:
+            if len(data) > _FIRST_READ_BYTES or not (more := (yield from _more(connection))):
+                raise ConnectionError("the connection closed without an HTTP reply")
+            data += more
+        parser = httptools.HttpResponseParser(parsed := _Parsed())
+        parser.feed_data(data[: end + 4])
+        data, status = data[end + 4 :], parser.get_status_code()
+    headers = parsed.headers
+    if length := headers.get(b"content-length"):
+        body = yield from _read_sized(connection, data, int(length))
+    else:  # The server always gives a length, but a gateway may not.
+        parser.feed_data(data)
+        while not parsed.is_complete and (data := (yield from _more(connection))):
+            parser.feed_data(data)
+        if not parsed.is_complete and b"transfer-encoding" in headers:
             raise ConnectionError("the reply was cut off")
-        else:
-            return np.frombuffer(raw, np.uint8)
-
-
-def _header(head: bytes, name: bytes) -> bytes | None:
-    start = head.find(name)
-    return None if start < 0 else head[start + len(name) : head.find(b"\r", start + 1)].strip()
+        body = np.frombuffer(parsed.body, np.uint8)
+    if coding := headers.get(b"content-encoding"):
+        decoded = httpx.Response(status, headers={b"content-encoding": coding}, content=body.tobytes()).content
+        body = np.frombuffer(bytearray(decoded), np.uint8)
+    return Incoming(status, headers, body), bool(length) and parser.should_keep_alive()
 
 
 class SocketPool:
     """Safe across threads: a connection belongs to one call at a time."""
 
-    def __init__(self, host: str, port: int, prefix: str, headers: Mapping[str, str]) -> None:
-        self._address = host, port
-        self._prefix = prefix
+    def __init__(self, url: httpx.URL, headers: Mapping[str, str]) -> None:
+        self._address = url.raw_host.decode(), url.port or 80
+        self._prefix = url.raw_path.decode().rstrip("/")
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._idle: list[socket.socket] = []
         self._process = os.getpid()
 
-    def take(self) -> socket.socket | None:
+    def exchange(self, request: Outgoing) -> Incoming:
+        if connection := self._take():
+            with suppress(ConnectionError):  # The server may have closed it while it was idle.
+                return self._polling(connection, request)
+        return self._polling(self._connect(request.time_left()), request)
+
+    async def exchange_async(self, request: Outgoing) -> Incoming:
+        if connection := self._take():
+            with suppress(ConnectionError):
+                return await self._on_the_loop(connection, request)
+        return await self._on_the_loop(await asyncio.to_thread(self._connect, request.time_left()), request)
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def _polling(self, connection: socket.socket, request: Outgoing) -> Incoming:
+        poller, waits = select.poll(), self._talk(connection, request)
+        try:
+            while True:
+                poller.register(connection, next(waits))
+                while not poller.poll(1000 * request.time_left()):
+                    pass
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
+        finally:
+            waits.close()
+
+    async def _on_the_loop(self, connection: socket.socket, request: Outgoing) -> Incoming:
+        loop, descriptor, waits = asyncio.get_running_loop(), connection.fileno(), self._talk(connection, request)
+        try:
+            while True:
+                reading, ready = next(waits) == READ, asyncio.Event()
+                (loop.add_reader if reading else loop.add_writer)(descriptor, ready.set)
+                try:
+                    await ready.wait()
+                finally:
+                    (loop.remove_reader if reading else loop.remove_writer)(descriptor)
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
+        finally:
+            waits.close()
+
+    def _take(self) -> socket.socket | None:
         if self._process != os.getpid():  # Sharing a parent's sockets would hand out each other's replies.
             self.close()
             self._process = os.getpid()
@@ -106,50 +178,33 @@ class SocketPool:
         except IndexError:
             return None
 
-    def connect(self, timeout: float) -> socket.socket:
+    def _connect(self, timeout: float) -> socket.socket:
         connection = socket.create_connection(self._address, timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setblocking(False)
         return connection
 
-    def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()
-
-    def exchange(self, connection: socket.socket, request: Request) -> Waits[Response]:
+    def _talk(self, connection: socket.socket, request: Outgoing) -> Waits[Incoming]:
         """Afterwards the connection is back in the pool, or closed."""
-        reusable = False
+        is_reusable = False
         try:
-            start = f"{self._prefix}{request.path} HTTP/1.1\r\n{self._headers}"
+            head = (
+                f"{'POST' if request.content_type else 'GET'} {self._prefix}{request.path} HTTP/1.1\r\n{self._headers}"
+            )
             if request.content_type:
-                size = sum(map(len, request.parts))
-                start = f"POST {start}Content-Type: {request.content_type}\r\nContent-Length: {size}\r\n"
+                head += f"Content-Type: {request.content_type}\r\nContent-Length: {sum(map(len, request.parts))}\r\n"
             sent_all = True
             try:
-                yield from _send(
-                    connection, [f"{'' if request.content_type else 'GET '}{start}\r\n".encode(), *request.parts]
-                )
+                yield from _send(connection, [f"{head}\r\n".encode(), *request.parts])
             except (BrokenPipeError, ConnectionResetError):  # An early refusal may be waiting to be read.
                 sent_all = False
-            data = b""
-            while (end := data.find(b"\r\n\r\n")) < 0:
-                if len(data) > _FIRST_READ_BYTES or not (more := (yield from _more(connection))):
-                    raise ConnectionError("the connection closed without an HTTP reply")
-                data += more
-            head, rest = data[: end + 2].lower(), memoryview(data)[end + 4 :]
-            if length := _header(head, b"\ncontent-length:"):
-                body = yield from _read_sized(connection, rest, int(length))
-                reusable = sent_all and head.startswith(b"http/1.1") and _header(head, b"\nconnection:") != b"close"
-            else:
-                body = yield from _read_unsized(connection, rest, chunked=b"\ntransfer-encoding:" in head)
-            status = int(head[9:12])
-            retry_after = None if status == 200 else _header(head, b"\nretry-after:")
-            return Response(status, body, (retry_after and retry_after.decode("latin-1")) or None)
-        except ValueError:
+            reply, keeps_alive = yield from _read_reply(connection)
+            is_reusable = sent_all and keeps_alive
+            return reply
+        except (ValueError, httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise ConnectionError("the reply is not HTTP") from None
         finally:
-            if reusable:
+            if is_reusable:
                 self._idle.append(connection)
             else:
                 connection.close()

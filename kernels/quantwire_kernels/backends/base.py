@@ -1,54 +1,118 @@
-"""What the server asks of a back end."""
+"""What the engine asks of a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from quantwire_kernels.plan import Pass, Plan
+from quantwire_kernels.plan import ARITHMETIC, Pass, Plan
 from quantwire_protocol.dtypes import BITS, DTYPES
 from quantwire_protocol.tensor import Bytes
 
-Program = Callable[[Sequence[Bytes]], Bytes]
-"""Starts a plan on its inputs. The block of outputs that it returns is valid after `synchronize`."""
+T = TypeVar("T")
+_TEMPORARY_BYTES = 48
+
+
+class Event(Protocol):
+    """A point in a device's queue of work."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+Work = Generator[Event | None, None, T]
+"""Work that pauses: with an event that must pass before it goes on, or with None where it could be set aside.
+
+Whoever drives it chooses how to wait, what else to do in between, and whether to close it unfinished.
+"""
+
+
+def finish(work: Work[T]) -> T:
+    """Does the work on this thread."""
+    try:
+        while True:
+            if event := next(work):
+                event.synchronize()
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    finally:
+        work.close()
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """A plan that is ready to run."""
+
+    plan: Plan
+    launchers: Sequence[Any]
+    """One for each pass, of the back end's own kind."""
+
+
+class Task(NamedTuple):
+    program: Program
+    inputs: Sequence[Bytes]
+    into: Bytes | None = None
+    """Memory for the main output, apart from every input. A back end that cannot use it allocates its own."""
+
+
+class Filled(NamedTuple):
+    """A task's two spaces of outputs."""
+
+    main: Bytes
+    further: Bytes
+
+
+def reference_bytes(pass_: Pass) -> int:
+    """The memory that torch takes for a pass. Every back end leaves it those whose work type is not float32."""
+    same_type = pass_.sink and pass_.source.dtype == pass_.sink.dtype == pass_.work
+    in_place = same_type and all(each.primitive in ARITHMETIC and not each.operands for each in pass_.code)
+    return pass_.rows * pass_.width * (BITS[pass_.work] // 8 if in_place else _TEMPORARY_BYTES)
 
 
 class Backend(ABC):
     name: str
     device = "cpu"
-    operand_dtypes = frozenset(dtype for dtype in DTYPES if BITS[dtype] > 4)
-    queues_work = False
-    """Whether programs only enqueue work, so that one thread must own the device."""
+    operand_dtypes = frozenset(dtype for dtype in DTYPES if BITS[dtype] >= 8)
+    copies_inputs = False
     compiles = 0
-    warming = True
-    """What is compiled while this holds is kept for good."""
+    keeps_every_kernel = True
+    """While this holds, what is compiled stays loaded and cached on disk."""
 
     @abstractmethod
-    def load(self, plan: Plan) -> Program:
+    def launcher(self, pass_: Pass) -> Any:
         """Slow only where `must_compile` says so."""
+
+    @abstractmethod
+    def execute(self, tasks: Sequence[Task]) -> Work[list[Filled]]:
+        """Several threads may each drive one of these."""
+
+    @abstractmethod
+    def working_bytes(self, pass_: Pass) -> int:
+        """The memory that a pass takes while it runs, beyond the plan's own buffers."""
+
+    @abstractmethod
+    def nanoseconds(self, pass_: Pass) -> int:
+        """Roughly how long a pass keeps the calling thread."""
+
+    def load(self, plan: Plan) -> Program:
+        return Program(plan, [self.launcher(pass_) for pass_ in plan.passes])
 
     def must_compile(self, plan: Plan) -> bool:
         return False
-
-    @abstractmethod
-    def working_bytes(self, step: Pass) -> int:
-        """The memory that a pass takes while it runs, beyond the plan's own buffers."""
 
     def allocate(self, size: int) -> Bytes:
         """Uninitialised host memory that the device reads quickly."""
         return np.empty(size, np.uint8)
 
-    def adopt_thread(self) -> None:  # noqa: B027 (only CUDA has a current device)
-        """Makes the calling thread's work go to this device."""
-
     def keep(self, data: Bytes) -> None:  # noqa: B027 (host memory is already resident)
-        """Makes this very array resident: programs that are given it skip the upload."""
+        """Makes this very array resident: tasks that are given it skip the upload."""
 
-    def synchronize(self) -> None:  # noqa: B027 (a CPU program has finished when it returns)
-        """Waits for every program started so far."""
+    def trim(self) -> None:  # noqa: B027 (malloc does this for ordinary memory)
+        """Gives back host memory that is cached for `allocate`."""
 
-    def trim(self, keep: int) -> None:  # noqa: B027 (malloc does this for ordinary memory)
-        """Gives back host memory that is cached for `allocate`, if there is more of it than `keep` bytes."""
-
-    def footprint(self, plan: Plan) -> int:
-        return plan.output_bytes + plan.scratch_bytes + max(map(self.working_bytes, plan.passes), default=0)
+    def failure(self) -> str | None:
+        """Why the device can do no more work, if it cannot. This does not wait."""
+        return None

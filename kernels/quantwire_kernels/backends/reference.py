@@ -3,31 +3,32 @@
 This is the oracle for the tuned back ends, and the path for float64 and for exact integer arithmetic.
 """
 
-import warnings
 from collections.abc import Sequence
 from functools import cache
+from types import SimpleNamespace
+from typing import NamedTuple, assert_never
 
 import numpy as np
 import torch
 
-from quantwire_kernels.plan import ARITHMETIC, MIN_SCALE, NORMS, Access, Buffer, Instruction, Pass
+from quantwire_kernels.plan import MIN_SCALE, Access, Bands, Buffer, Instruction, Pass, Primitive
 from quantwire_protocol.dtypes import BITS, FLOATS, INTEGERS, LIMITS, NUMPY
 from quantwire_protocol.tensor import Bytes
 
 Spaces = Sequence[torch.Tensor]
 
-# Inputs are only read, and request bodies are often immutable.
-warnings.filterwarnings("ignore", "The given NumPy array is not writable", UserWarning)
+_SAFE_LENGTHS, _RESCALE = (2.0**-400, 2.0**500), 2.0**600
+"""Outside these, float64 squares vanish or overflow, and the row is normalised again at another scale."""
 
 
-def wrap(data: Bytes) -> torch.Tensor:
-    return torch.from_numpy(data) if len(data) else torch.empty(0, dtype=torch.uint8)
-
-
-def working_bytes(step: Pass) -> int:
-    simple = step.sink and step.source.dtype == step.sink.dtype == step.work
-    in_place = simple and all(each.kind in ARITHMETIC and not each.operands for each in step.code)
-    return step.rows * step.width * (BITS[step.work] // 8 if in_place else 48)
+def as_torch(data: Bytes) -> torch.Tensor:
+    """Shares the memory. Torch warns of a read-only array, though inputs are only ever read."""
+    if not len(data):
+        return torch.empty(0, dtype=torch.uint8)
+    if not data.flags.writeable:
+        interface = data.__array_interface__ | {"data": (data.ctypes.data, False)}
+        data = np.asarray(SimpleNamespace(__array_interface__=interface, owner=data))
+    return torch.from_numpy(data)
 
 
 @cache
@@ -90,56 +91,92 @@ def _store(values: torch.Tensor, buffer: Buffer, spaces: Spaces) -> None:
     _raw(buffer, spaces).copy_(stored)
 
 
-def _index(access: Access, step: Pass, columns: int, run: int, device: torch.device) -> torch.Tensor:
+def _index(access: Access, pass_: Pass, columns: int, run: int, device: torch.device) -> torch.Tensor:
     """The operand's index at each row and at each of `columns` places, `run` of which share a value."""
     index = torch.zeros((1, 1), dtype=torch.int64, device=device)
     for inner, size, block, stride in access.terms:
-        position = torch.arange(step.rows, device=device)[:, None] // inner
+        position = torch.arange(pass_.rows, device=device)[:, None] // inner
         index = index + (position % size if size else position) // block * stride
     if access.per != "row":
         index = index + torch.arange(columns, device=device) // run * access.stride
     return index
 
 
-def _operand(instruction: Instruction, step: Pass, spaces: Spaces, like: torch.Tensor) -> torch.Tensor:
+def _operand(instruction: Instruction, pass_: Pass, spaces: Spaces, like: torch.Tensor) -> torch.Tensor:
     if not instruction.operands:
         # On CUDA, dividing by a Python number multiplies by its reciprocal.
         return like.new_full((1, 1), instruction.number)
     access = instruction.operands[0]
-    index = _index(access, step, step.width, step.block if access.per == "block" else 1, like.device)
+    index = _index(access, pass_, pass_.width, pass_.block if access.per == "block" else 1, like.device)
     return _load(access.buffer, spaces, like.dtype)[index]
 
 
-def _scatter(values: torch.Tensor, access: Access, step: Pass, spaces: Spaces, shift: int = 0) -> None:
+def _scatter(values: torch.Tensor, access: Access, pass_: Pass, spaces: Spaces, shift: int = 0) -> None:
     target = _raw(access.buffer, spaces)
-    target[_index(access, step, values.shape[1], 1, values.device) + shift] = values.to(target.dtype)
+    target[_index(access, pass_, values.shape[1], 1, values.device) + shift] = values.to(target.dtype)
 
 
-def _normalize(values: torch.Tensor, instruction: Instruction, step: Pass, spaces: Spaces) -> torch.Tensor:
-    exact = values.double()
-    if instruction.kind == "center":
-        first = exact[:, :1]
-        exact = exact - first  # Makes a constant row exactly zero.
-        mean = exact.mean(1, keepdim=True)
-        exact -= mean
-    length: torch.Tensor = torch.linalg.vector_norm(exact, dim=1, keepdim=True)
-    if instruction.kind == "l2":
-        return (exact / length.clamp(min=instruction.number)).to(values.dtype)
-    variance = length.square() / step.width
+def _from_first(values: torch.Tensor, instruction: Instruction, pass_: Pass, spaces: Spaces) -> torch.Tensor:
+    """Each value less the first of its row, which makes a constant row exactly zero."""
+    if pass_.source.dtype != "int64" or instruction is not pass_.code[0]:
+        return values - values[:, :1]
+    stored = _raw(pass_.source, spaces).view(values.shape)  # float64 would round the differences away.
+    high, low = stored >> 32, stored & 0xFFFFFFFF
+    return (high - high[:, :1]).double() * 2.0**32 + (low - low[:, :1])
+
+
+class _Rows(NamedTuple):
+    mean: torch.Tensor
+    deviations: torch.Tensor
+    length: torch.Tensor
+
+
+def _rows(values: torch.Tensor, from_first: torch.Tensor | None) -> _Rows:
+    """With `from_first`, the rows are centred."""
+    if from_first is None:
+        return _Rows(values[:, :1], values, torch.linalg.vector_norm(values, dim=1, keepdim=True))
+    mean = from_first.mean(1, keepdim=True)
+    from_first -= mean
+    return _Rows(values[:, :1] + mean, from_first, torch.linalg.vector_norm(from_first, dim=1, keepdim=True))
+
+
+def _normalize(values: torch.Tensor, instruction: Instruction, pass_: Pass, spaces: Spaces) -> torch.Tensor:
+    exact, epsilon, is_l2 = values.double(), instruction.number, instruction.primitive is Primitive.L2
+    centers = instruction.primitive is Primitive.CENTER
+    rows = _rows(exact, _from_first(exact, instruction, pass_, spaces) if centers else None)
+    scale = torch.ones_like(rows.length)
+    if pass_.work == "float64":
+        least, most = _SAFE_LENGTHS
+        vanishes = (rows.length + (epsilon if is_l2 else epsilon**0.5) < least) & (exact[:, :1].abs() < 1)
+        scale = torch.where(vanishes, scale * _RESCALE, torch.where(rows.length <= most, scale, scale / _RESCALE))
+        if (scale != 1).any():
+            exact = exact * scale
+            again = _rows(exact, exact - exact[:, :1] if centers else None)
+            rows = _Rows(*(torch.where(scale == 1, *both) for both in zip(rows, again, strict=True)))
+    variance = rows.length.square() / pass_.width
     if instruction.operands:
-        for stat, access in zip((first + mean, variance), instruction.operands, strict=True):
-            _scatter(stat, access, step, spaces)
-    return (exact / (variance + instruction.number).sqrt()).to(values.dtype)
+        for stat, access in zip((rows.mean / scale, variance / scale / scale), instruction.operands, strict=True):
+            _scatter(stat, access, pass_, spaces)
+    spread = torch.maximum(rows.length, epsilon * scale) if is_l2 else (variance + epsilon * scale * scale).sqrt()
+    return (rows.deviations / torch.where(spread == 0, 1, spread)).to(values.dtype)
 
 
-def _ranges(values: torch.Tensor, step: Pass) -> tuple[torch.Tensor, torch.Tensor]:
-    block = min(step.block, step.width)
-    blocks = torch.nn.functional.pad(values, (0, -step.width % block)).view(step.rows, -1, block)
+def _extents(values: torch.Tensor, pass_: Pass) -> tuple[torch.Tensor, torch.Tensor]:
+    block = min(pass_.block, pass_.width)
+    blocks = torch.nn.functional.pad(values, (0, -pass_.width % block)).view(pass_.rows, -1, block)
     return blocks.amin(2).clamp(max=0), blocks.amax(2).clamp(min=0)
 
 
-def _fit(values: torch.Tensor, instruction: Instruction, step: Pass, spaces: Spaces) -> None:
-    low, high = _ranges(values, step)
+def _column_bounds(values: torch.Tensor, bands: Bands) -> torch.Tensor:
+    rows = min(bands.rows, bands.period)
+    # A short band repeats its last row.
+    chosen = torch.arange(bands.per_period * rows, device=values.device).clamp(max=bands.period - 1)
+    banded = values.view(-1, bands.period, values.shape[1])[:, chosen].view(-1, rows, values.shape[1])
+    return torch.stack([banded.amin(1), banded.amax(1)], dim=2)
+
+
+def _fit(values: torch.Tensor, instruction: Instruction, pass_: Pass, spaces: Spaces) -> None:
+    low, high = _extents(values, pass_)
     least, most = LIMITS[instruction.dtype]
     asymmetric = len(instruction.operands) == 2
     span = high - low if asymmetric else torch.maximum(high, -low)
@@ -147,32 +184,40 @@ def _fit(values: torch.Tensor, instruction: Instruction, step: Pass, spaces: Spa
     scale = torch.where(span.isinf(), high / levels - low / levels, span / levels)
     scale = torch.where(span == 0, 1, scale.clamp(MIN_SCALE, LIMITS["float32"][1]))
     scale = torch.where(low.isfinite() & high.isfinite(), scale, torch.nan).float()
-    _scatter(scale, instruction.operands[0], step, spaces)
+    _scatter(scale, instruction.operands[0], pass_, spaces)
     if asymmetric:
-        _scatter((least - low / scale).clamp(least, most).round(), instruction.operands[1], step, spaces)
+        _scatter((least - low / scale).clamp(least, most).round(), instruction.operands[1], pass_, spaces)
 
 
-def run_pass(step: Pass, spaces: Spaces) -> None:
-    work = getattr(torch, step.work)
-    values = _load(step.source, spaces, work).view(step.rows, step.width)
+def run_pass(pass_: Pass, spaces: Spaces) -> None:
+    work = getattr(torch, pass_.work)
+    values = _load(pass_.source, spaces, work).view(pass_.rows, pass_.width)
     # Where the sink has the work type, arithmetic goes straight into it.
-    out = _raw(step.sink, spaces).view(values.shape) if step.sink and step.sink.dtype == step.work else None
-    for instruction in step.code:
-        kind = instruction.kind
-        if kind in ARITHMETIC:
-            values = getattr(torch, kind)(values, _operand(instruction, step, spaces, values), out=out)
-        elif kind in NORMS:
-            values = _normalize(values, instruction, step, spaces)
-        elif kind == "rint":
-            values = values.round()
-        elif kind == "cast":
-            values = _widen(_narrow(values, instruction.dtype), instruction.dtype, work)
-        elif kind == "check":
-            _raw(instruction.operands[0].buffer, spaces).bitwise_or_(values.isnan().any())
-        elif kind == "fit":
-            _fit(values, instruction, step, spaces)
-        else:
-            for shift, bound in enumerate(_ranges(values, step)):
-                _scatter(bound, instruction.operands[0], step, spaces, shift)
-    if step.sink and values is not out:
-        _store(values, step.sink, spaces)
+    out = _raw(pass_.sink, spaces).view(values.shape) if pass_.sink and pass_.sink.dtype == pass_.work else None
+    for instruction in pass_.code:
+        primitive, operands = instruction.primitive, instruction.operands
+        match primitive:
+            case Primitive.ADD | Primitive.SUB | Primitive.MUL | Primitive.DIV:
+                values = getattr(torch, primitive)(values, _operand(instruction, pass_, spaces, values), out=out)
+            case Primitive.RINT:
+                values = values.round()
+            case Primitive.CAST:
+                values = _widen(_narrow(values, instruction.dtype), instruction.dtype, work)
+            case Primitive.LOOKUP:
+                values = _load(operands[0].buffer, spaces, work)[values.int()]
+            case Primitive.FLAG_NAN:
+                _raw(operands[0].buffer, spaces).bitwise_or_(values.isnan().any())
+            case Primitive.CENTER | Primitive.RMS | Primitive.L2:
+                values = _normalize(values, instruction, pass_, spaces)
+            case Primitive.FIT:
+                _fit(values, instruction, pass_, spaces)
+            case Primitive.EXTENT:
+                for shift, reach in enumerate(_extents(values, pass_)):
+                    _scatter(reach, operands[0], pass_, spaces, shift)
+            case Primitive.COLUMN_BOUNDS:
+                assert pass_.bands
+                _store(_column_bounds(values, pass_.bands), operands[0].buffer, spaces)
+            case _:
+                assert_never(primitive)
+    if pass_.sink and values is not out:
+        _store(values, pass_.sink, spaces)

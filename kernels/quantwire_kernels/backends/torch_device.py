@@ -1,91 +1,287 @@
-"""Moves a plan's tensors to a torch device and back. Its passes run there as a subclass sees fit."""
+"""Runs plans on a torch device, moving their tensors there and back. A subclass says how a pass is launched."""
 
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from quantwire_kernels.backends import reference
-from quantwire_kernels.backends.base import Backend, Program
-from quantwire_kernels.plan import Pass, Plan
-from quantwire_kernels.planning.builder import PADDING
+from quantwire_kernels.backends import reference, transfers
+from quantwire_kernels.backends.base import Backend, Filled, Program, Task, Work, finish, reference_bytes
+from quantwire_kernels.backends.pinned import PinnedPool
+from quantwire_kernels.backends.transfers import ALIGNMENT, Bundle, Conveyor, Region, pieces
+from quantwire_kernels.plan import FIRST_INPUT, MAIN, PADDING, Pass, Plan, padded
+from quantwire_protocol.dtypes import byte_size
 from quantwire_protocol.tensor import Bytes
 
-Launcher = Callable[[reference.Spaces], None]
+BULK_STREAMS = 3
+_URGENT = -1
+MAY_BLOCK_NANOSECONDS = 1_000_000  # Torch may wait for the device, which no event loop can afford.
+
+Uploaded = dict[int, Region]
+"""By the id of the host's array."""
 
 
-class ReferenceBackend(Backend):
-    """Plain torch. On CUDA, copies and kernels are only enqueued, in order, on the current stream."""
+class Launcher(NamedTuple):
+    run: Callable[..., None]
+    """Takes the plan's spaces. If it has a `grain`, it may also be given a slice of the elements to work on."""
+    grain: int | None = None
+    overruns: frozenset[int] = frozenset()
+    """The spaces in which it touches the padding after the last element."""
 
-    name = "reference"
-    queues_work = True
+
+class TorchBackend(Backend):
+    copies_inputs = True
 
     def __init__(self, device: str) -> None:
         self.device = device
         self._device = torch.device(device)
-        self._is_cuda = self._device.type == "cuda"
-        self.adopt_thread()
-        self._nothing = self._empty(0)
-        # Both hold the host array too: that keeps its id unique, and its memory alive during a copy.
-        self._resident: dict[int, tuple[Bytes, torch.Tensor]] = {}
-        self._in_flight: dict[int, tuple[Bytes, torch.Tensor]] = {}
+        self._runtime: Any = torch.get_device_module(self._device)  # On the CPU, streams and events do nothing.
+        is_cuda = self._device.type == "cuda"
+        self._pinned = PinnedPool(self._device) if is_cuda else None
+        new_stream = partial(self._runtime.Stream, self._device) if is_cuda else self._runtime.Stream
+        self._quick_stream = new_stream(priority=_URGENT)
+        self._bulk_streams = [new_stream() for _ in range(BULK_STREAMS)]
+        self._resident: Uploaded = {}
+        self._kept: list[Bytes] = []  # So that their ids stay theirs.
 
-    def adopt_thread(self) -> None:
-        if self._is_cuda:
-            torch.cuda.set_device(self._device)
-
-    def launcher(self, step: Pass) -> Launcher:
-        return lambda spaces: reference.run_pass(step, spaces)
-
-    def working_bytes(self, step: Pass) -> int:
-        return reference.working_bytes(step)
+    @abstractmethod
+    def launcher(self, pass_: Pass) -> Launcher: ...
 
     def allocate(self, size: int) -> Bytes:
-        return self._host(size).numpy()
+        return self._pinned.take(size) if self._pinned else super().allocate(size)
 
-    def keep(self, data: Bytes) -> None:
-        self._resident[id(data)] = data, self._upload(data)
-        self.synchronize()
-
-    def trim(self, keep: int) -> None:
-        # Torch keeps freed pinned blocks for each size apart, and never lets go of them by itself.
-        if self._is_cuda and torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) > keep:
-            torch._C._host_emptyCache()
-
-    def synchronize(self) -> None:
-        try:
-            if self._is_cuda:
-                torch.cuda.current_stream(self._device).synchronize()
-        finally:
-            self._in_flight.clear()
-
-    def load(self, plan: Plan) -> Program:
-        launches = [self.launcher(step) for step in plan.passes]
-
-        def program(inputs: Sequence[Bytes]) -> Bytes:
-            outputs = self._empty(plan.output_bytes)
-            scratch = self._empty(plan.scratch_bytes) if plan.scratch_bytes else self._nothing
-            spaces = [outputs, scratch, *map(self._upload, inputs)]
-            for buffer in plan.zeroed:
-                spaces[buffer.space][buffer.offset : buffer.stop].zero_()
-            for launch in launches:
-                launch(spaces)
-            return self._host(plan.output_bytes).copy_(outputs, non_blocking=True).numpy()
-
-        return program
-
-    def _host(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=self._is_cuda)
-
-    def _empty(self, size: int) -> torch.Tensor:
+    def allocate_on_device(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
-    def _upload(self, data: Bytes) -> torch.Tensor:
-        """A tensor that batch items share goes up once."""
-        if known := self._resident.get(id(data)) or self._in_flight.get(id(data)):
-            return known[1]
-        size = len(data)
-        uploaded = self._empty(size + -size % PADDING)
-        if size:
-            (uploaded[:size] if size % PADDING else uploaded).copy_(torch.from_numpy(data), non_blocking=True)
-        self._in_flight[id(data)] = data, uploaded
+    def keep(self, data: Bytes) -> None:
+        self._kept.append(data)
+        self._resident |= finish(self._upload_in_pieces(Conveyor(self._bulk_streams, self._runtime), [data]))
+
+    def trim(self) -> None:
+        if self._pinned:
+            self._pinned.trim()
+
+    def failure(self) -> str | None:
+        try:
+            self._runtime.Event().record(self._quick_stream)  # A fatal CUDA error is sticky.
+        except Exception as error:
+            return str(error)
+        return None
+
+    def execute(self, tasks: Sequence[Task]) -> Work[list[Filled]]:
+        inputs = {id(data): data for task in tasks for data in task.inputs if id(data) not in self._resident}
+        if not all(isinstance(data, np.ndarray) for data in inputs.values()):
+            return self._execute_in_place(tasks, inputs)
+        moved = sum(map(len, inputs.values())) + sum(_output_bytes(task.program.plan) for task in tasks)
+        is_small = moved <= transfers.PIECE_BYTES
+        conveyor = Conveyor([self._quick_stream] if is_small else self._bulk_streams, self._runtime)
+        filled: list[Filled] = []
+        try:
+            if is_small:
+                with conveyor.turn() as held:
+                    filled += self._start_together(tasks, self._resident, held)
+            else:
+                yield from self._start_in_turns(conveyor, tasks, inputs, filled)
+            yield from conveyor.drain()
+        finally:
+            conveyor.abandon()
+        return filled
+
+    def _upload(self, bundle: Bundle, keys: Sequence[int], held: list[object]) -> Uploaded:
+        region = Region.of(self.allocate_on_device(len(bundle.host) + PADDING))
+        held += (bundle, region)
+        if len(bundle.host):
+            region.upload(bundle.host, slice(0, len(bundle.host)))
+        return {key: region.after(offset) for key, offset in zip(keys, bundle.offsets, strict=True)}
+
+    def _start_together(self, tasks: Sequence[Task], uploaded: Uploaded, held: list[object]) -> list[Filled]:
+        """One upload, every launch, and one download."""
+        inputs = {id(data): data for task in tasks for data in task.inputs if id(data) not in uploaded}
+        bundle = transfers.where_they_lie(inputs.values()) or transfers.gathered(inputs.values(), self.allocate)
+        uploaded = uploaded | self._upload(bundle, list(inputs), held)
+        plans = [task.program.plan for task in tasks]
+        host = self.allocate(sum(map(_output_bytes, plans)))
+        outputs = Region.of(self.allocate_on_device(len(host) + max((plan.scratch_bytes for plan in plans), default=0)))
+        held += (host, outputs)
+        filled, main, scratch = [], 0, outputs.after(len(host))
+        for task, plan in zip(tasks, plans, strict=True):
+            further = main + padded(plan.main_bytes)
+            spaces = [
+                outputs.after(main),
+                outputs.after(further),
+                scratch,
+                *[uploaded[id(each)] for each in task.inputs],
+            ]
+            _launch(task.program, spaces)
+            filled.append(Filled(host[main : main + plan.main_bytes], host[further : further + plan.further_bytes]))
+            main = further + plan.further_bytes
+        if len(host):
+            outputs.download(host, slice(0, len(host)))
+        return filled
+
+    def _start_in_turns(
+        self, conveyor: Conveyor, tasks: Sequence[Task], inputs: dict[int, Bytes], filled: list[Filled]
+    ) -> Work[None]:
+        uses = Counter(id(data) for task in tasks for data in task.inputs)
+        shared = [data for key, data in inputs.items() if uses[key] > 1]
+        uploaded = self._resident | (yield from self._upload_in_pieces(conveyor, shared))
+        for group, moved in _groups(tasks, uploaded):
+            yield from conveyor.make_room()
+            if moved > transfers.PIECE_BYTES:
+                filled.append((yield from self._run_in_pieces(conveyor, group[0], uploaded)))
+                continue
+            with conveyor.turn() as held:
+                held.append(uploaded)
+                filled += self._start_together(group, uploaded, held)
+
+    def _upload_in_pieces(self, conveyor: Conveyor, tensors: list[Bytes]) -> Work[Uploaded]:
+        small = {id(data): data for data in tensors if len(data) <= transfers.GATHER_BYTES}
+        large = [data for data in tensors if id(data) not in small]
+        with conveyor.turn() as held:
+            uploaded = self._upload(transfers.gathered(small.values(), self.allocate), list(small), held)
+            uploaded |= {id(data): Region.of(self.allocate_on_device(padded(len(data)))) for data in large}
+        yield from conveyor.drain()
+        for data in large:
+            yield from _copy_in_pieces(conveyor, uploaded[id(data)].upload, data)
+        yield from conveyor.drain()
         return uploaded
+
+    def _run_in_pieces(self, conveyor: Conveyor, task: Task, uploaded: Uploaded) -> Work[Filled]:
+        """Where one pass goes from an input to y, each piece goes up, through it and down in one turn."""
+        plan, launchers = task.program.plan, task.program.launchers
+        streamed = _streamed_pass(task, uploaded)
+        source = None if streamed is None else task.inputs[plan.passes[streamed].source.space - FIRST_INPUT]
+        others = [data for data in task.inputs if data is not source and id(data) not in uploaded]
+        uploaded = uploaded | (yield from self._upload_in_pieces(conveyor, others))
+        filled = Filled(self.allocate(plan.main_bytes), self.allocate(plan.further_bytes))
+        with conveyor.turn() as held:
+            if source is not None:
+                uploaded[id(source)] = Region.of(self.allocate_on_device(padded(len(source))))
+            spaces = [*self._own_spaces(plan), *[uploaded[id(data)] for data in task.inputs]]
+            held.append(spaces)
+            _launch(task.program, spaces, stop=streamed)
+        yield from conveyor.drain()
+        main, further, *_ = spaces
+        if streamed is None or source is None:
+            yield from _copy_in_pieces(conveyor, main.download, filled.main)
+        else:
+            pass_, launcher = plan.passes[streamed], launchers[streamed]
+            piece = pass_.source.length * transfers.PIECE_BYTES // (len(source) + plan.main_bytes)
+            for elements in pieces(pass_.source.length, max(piece // launcher.grain, 1) * launcher.grain):
+                yield from conveyor.make_room()
+                with conveyor.turn() as held:
+                    held += (spaces, source, filled)
+                    uploaded[id(source)].upload(source, _in_bytes(elements, pass_.source.dtype))
+                    launcher.run(spaces, elements)
+                    main.download(filled.main, _in_bytes(elements, plan.outputs[0].spec.dtype))
+            yield from conveyor.drain()
+            with conveyor.turn() as held:
+                held.append(spaces)
+                for launcher in launchers[streamed + 1 :]:
+                    launcher.run(spaces)
+            yield from conveyor.drain()
+        yield from _copy_in_pieces(conveyor, further.download, filled.further)
+        return filled
+
+    def _own_spaces(self, plan: Plan) -> list[Region]:
+        sizes = padded(plan.main_bytes), plan.further_bytes, plan.scratch_bytes
+        return [Region.of(self.allocate_on_device(size)) for size in sizes]
+
+    def _execute_in_place(self, tasks: Sequence[Task], inputs: dict[int, Any]) -> list[Filled]:
+        """For tensors that are on the card already. Work joins the caller's stream, and nothing waits for it."""
+        on_host = {key: data for key, data in inputs.items() if isinstance(data, np.ndarray)}
+        filled = []
+        with torch.cuda.device(self._device):
+            # The driver has read pageable memory by the time that it returns, so nothing needs to be held.
+            bundle = transfers.gathered(on_host.values(), super().allocate)
+            uploaded = self._resident | self._upload(bundle, list(on_host), [])
+            for program, given, into in tasks:
+                plan = program.plan
+                overrun = frozenset().union(*(launcher.overruns for launcher in program.launchers))
+                main: Any = into
+                if not isinstance(main, torch.Tensor) or main.data_ptr() % ALIGNMENT or MAIN in overrun:
+                    main = self.allocate_on_device(padded(plan.main_bytes))[: plan.main_bytes]
+                further: Any = self.allocate_on_device(plan.further_bytes)
+                spaces = [Region.of(each) for each in (main, further, self.allocate_on_device(plan.scratch_bytes))]
+                for space, data in enumerate(given, FIRST_INPUT):
+                    spaces.append(uploaded.get(id(data)) or self._as_kernels_need(data, is_overrun=space in overrun))
+                _launch(program, spaces)
+                filled.append(Filled(main, further))
+        return filled
+
+    def _as_kernels_need(self, data: Any, *, is_overrun: bool) -> Region:
+        """A caller's own tensor may be neither aligned nor padded."""
+        if not is_overrun and not data.data_ptr() % ALIGNMENT:
+            return Region.of(data)
+        region = Region.of(self.allocate_on_device(padded(len(data))))
+        region.bytes(0, len(data)).copy_(data)
+        return region
+
+
+class ReferenceBackend(TorchBackend):
+    name = "reference"
+
+    def launcher(self, pass_: Pass) -> Launcher:
+        return reference_launcher(pass_)
+
+    def working_bytes(self, pass_: Pass) -> int:
+        return reference_bytes(pass_)
+
+    def nanoseconds(self, pass_: Pass) -> int:
+        return MAY_BLOCK_NANOSECONDS
+
+
+def reference_launcher(pass_: Pass) -> Launcher:
+    return Launcher(lambda spaces: reference.run_pass(pass_, [each.memory[each.start :] for each in spaces]))
+
+
+def _output_bytes(plan: Plan) -> int:
+    return padded(plan.main_bytes) + plan.further_bytes
+
+
+def _in_bytes(elements: slice, dtype: str) -> slice:
+    return slice(byte_size(dtype, elements.start), byte_size(dtype, elements.stop))
+
+
+def _launch(program: Program, spaces: Sequence[Region], stop: int | None = None) -> None:
+    for buffer in program.plan.zeroed:
+        spaces[buffer.space].bytes(buffer.offset, buffer.stop).zero_()
+    for launcher in program.launchers[:stop]:
+        launcher.run(spaces)
+
+
+def _copy_in_pieces(conveyor: Conveyor, copy: Callable[[Bytes, slice], None], host: Bytes) -> Work[None]:
+    for place in pieces(len(host), transfers.PIECE_BYTES):
+        yield from conveyor.make_room()
+        with conveyor.turn() as held:
+            held += (copy, host)
+            copy(host, place)
+
+
+def _groups(tasks: Sequence[Task], uploaded: Uploaded) -> Iterator[tuple[list[Task], int]]:
+    """Runs of tasks that fit one turn, and the bytes that they move. A task that is too large is alone."""
+    group: list[Task] = []
+    moved = 0
+    for task in tasks:
+        own = _output_bytes(task.program.plan) + sum(len(data) for data in task.inputs if id(data) not in uploaded)
+        if group and moved + own > transfers.PIECE_BYTES:
+            yield group, moved
+            group, moved = [], 0
+        group.append(task)
+        moved += own
+    yield group, moved
+
+
+def _streamed_pass(task: Task, uploaded: Uploaded) -> int | None:
+    """The pass that writes y, if it can run in pieces and is the first to read its input."""
+    read: set[int] = set()
+    for index, (pass_, launcher) in enumerate(zip(task.program.plan.passes, task.program.launchers, strict=True)):
+        space = pass_.source.space
+        if pass_.sink and pass_.sink.space == MAIN and launcher.grain and space >= FIRST_INPUT and space not in read:
+            return None if id(task.inputs[space - FIRST_INPUT]) in uploaded else index
+        read.add(space)
+    return None

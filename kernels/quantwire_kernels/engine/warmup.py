@@ -1,20 +1,21 @@
-"""Chooses the back end, and has it match the reference before it serves anyone."""
+"""Starts an engine, and has its kernels match the reference before they serve anyone."""
 
 import logging
-import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from quantwire_kernels.backends.base import Backend
-from quantwire_kernels.backends.torch_device import ReferenceBackend
+from quantwire_kernels import container
+from quantwire_kernels.backends.base import finish
+from quantwire_kernels.backends.choose import reference_backend, tuned_backend
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_kernels.engine.sample_calls import example_call, make_call, random_array, sample_calls
-from quantwire_kernels.plan import NORMS
+from quantwire_kernels.plan import NORMS, SCRATCH, Plan, Primitive
 from quantwire_protocol.call import Call
 from quantwire_protocol.dtypes import INTEGERS, epsilon
 from quantwire_protocol.errors import QuantwireError, StartError, show
@@ -26,65 +27,51 @@ log = logging.getLogger("quantwire")
 COMMON_DTYPES = ("float32", "float16", "bfloat16")
 COMMON_WIDTHS = (384, 1024, 2048, 4096, 8192, 16384)
 """One for each tile: every multiple of 16 from 272 to 16,384 uses the kernels of one of these."""
+_COMPILING_THREADS = 4
+_ONE_FLIP_IN = 200
 
 
 class MismatchError(Exception):
     """A tuned kernel and the reference disagree."""
 
 
-def resolve_device(wanted: str) -> str:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return "cpu"
-    index, count = int(wanted.partition(":")[2] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise StartError(
-            f"--device {wanted} needs CUDA device {index}, but torch {torch.__version__} sees {count}; "
-            "check the driver and the container's GPU access, or use --device cpu"
-        )
-    return f"cuda:{index}"
+def _rounds_after_a_sum(plan: Plan) -> bool:
+    """Whether a value that a sum in another order moved across a rounding boundary is then worked on further."""
+    has_summed = False
+    for pass_ in plan.passes:
+        for primitive, _, _, dtype in pass_.code:
+            has_summed |= primitive in NORMS
+            if has_summed and primitive is Primitive.CAST and dtype != "float64":
+                return True
+        if has_summed and pass_.sink and pass_.sink.space == SCRATCH and pass_.sink.dtype != pass_.work:
+            return True
+    return False
 
 
-def tuned_backend(device: str) -> Backend:
-    # Each compiler takes a second and a hundred megabytes to import, so only the one in use is.
-    if device == "cpu":
-        from quantwire_kernels.backends.cpu.backend import CpuBackend
-
-        return CpuBackend()
-    from quantwire_kernels.backends.gpu.backend import TritonBackend
-
-    return TritonBackend(device)
-
-
-def _agree(found: Tensor, expected: Tensor, *, exactly: bool) -> bool:
+def _agree(found: Tensor, expected: Tensor, plan: Plan) -> bool:
     with np.errstate(all="ignore"):
         got, want = (each.to_numpy().astype(np.float64) for each in (found, expected))
-        if exactly:
+        if not any(pass_.primitives & NORMS for pass_ in plan.passes):
             return np.array_equal(got, want, equal_nan=True)
-        # A sum in another order may move a value across a rounding boundary, and later steps carry that on.
         largest = np.abs(want[np.isfinite(want)]).max(initial=0)
-        step = 1 if found.dtype in INTEGERS else largest * max(2 * epsilon(found.dtype), 1e-5)
-        return bool(np.isclose(got, want, rtol=0, atol=step, equal_nan=True).sum() >= got.size - got.size // 200)
+        rounding = 1 if found.dtype in INTEGERS else largest * max(2 * epsilon(found.dtype), 1e-5)
+        far = int(np.count_nonzero(~np.isclose(got, want, rtol=0, atol=rounding, equal_nan=True)))
+        if not far or not _rounds_after_a_sum(plan):
+            return not far
+        return far <= got.size // _ONE_FLIP_IN and np.allclose(got, want, rtol=0, atol=largest / 2, equal_nan=True)
 
 
 def compare(engine: Engine, reference: Engine, label: str, call: Call) -> None:
-    """Bit for bit, unless the call has a sum in it."""
-    has_sum = any(each.kind in NORMS for step in engine.job(call).prepared.plan.passes for each in step.code)
-    expected = reference.run(call)
+    """Bit for bit or, if the call has a sum in it, every value within a rounding."""
+    plan = finish(engine.plan(call)).items[0].prepared.plan
+    (expected,) = reference.run(call)
     try:
-        outputs = engine.run(call)
+        (outputs,) = engine.run(call)
     except QuantwireError as error:
         raise MismatchError(f"{label} is refused, though the reference takes it: {error}") from None
     for name, found in outputs.items():
-        if not _agree(found, expected[name], exactly=not has_sum):
+        if not _agree(found, expected[name], plan):
             raise MismatchError(f"{name} of {label} on {call.tensors['x'].spec} differs from the reference")
-
-
-def _warm_pipelines(engine: Engine, reference: Engine) -> None:
-    for name, pipeline in engine.pipelines.items():
-        try:
-            compare(engine, reference, name, make_call(name, x=random_array(*pipeline.example(3))))
-        except QuantwireError as error:
-            raise StartError(f"pipeline {show(name)}: {error}") from None
 
 
 def warm_calls(widths: tuple[int, ...] = COMMON_WIDTHS) -> list[tuple[str, Call]]:
@@ -96,29 +83,48 @@ def warm_calls(widths: tuple[int, ...] = COMMON_WIDTHS) -> list[tuple[str, Call]
     return calls
 
 
-def _warm(engine: Engine, reference: Engine) -> None:
-    calls = warm_calls(COMMON_WIDTHS if engine.backend.device != "cpu" else (300,))
-    jobs = [[engine.job(call)] for _, call in calls]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        list(pool.map(engine.compile, jobs))
+def prove(engine: Engine, widths: tuple[int, ...]) -> None:
+    """Compiles each op's example, its main forms at these widths and the pipelines, and compares them."""
+    calls, reference = warm_calls(widths), Engine(reference_backend(engine.backend.device), engine.pipelines)
+    with ThreadPoolExecutor(min(container.cores(), _COMPILING_THREADS)) as pool:
+        list(pool.map(finish, [finish(engine.plan(call)).compile() for _, call in calls]))
     for label, call in calls:
         compare(engine, reference, label, call)
-    _warm_pipelines(engine, reference)
+    for name, pipeline in engine.pipelines.items():
+        try:
+            compare(engine, reference, name, make_call(name, x=random_array(*pipeline.example(3))))
+        except QuantwireError as error:
+            raise StartError(f"pipeline {show(name)}: {error}") from None
 
 
-def start_engine(device: str, pipelines: dict[str, Pipeline]) -> tuple[Engine, str | None]:
-    """A warm engine and, if it had to fall back on the reference, why."""
-    started = time.monotonic()
-    reference = Engine(ReferenceBackend(device), pipelines)
+class Started(NamedTuple):
+    engine: Engine
+    fallback: str | None
+    """Why it runs on the reference, if it does."""
+
+
+def _start(device: str, pipelines: dict[str, Pipeline], test: Callable[[Engine], None]) -> Started:
     try:
         engine, fallback = Engine(tuned_backend(device), pipelines), None
-        _warm(engine, reference)
+        test(engine)
     except StartError:
         raise
     except Exception as error:
         log.exception("the tuned kernels cannot serve; serving from the torch reference on %s", device)
-        engine, fallback = reference, f"{type(error).__name__}: {str(error)[:200]}"
-        _warm(engine, reference)
-    engine.backend.warming = False
-    log.info("warm after %.1f s: back end %s on %s", time.monotonic() - started, engine.backend.name, device)
-    return engine, fallback
+        engine, fallback = Engine(reference_backend(device), pipelines), f"{type(error).__name__}: {str(error)[:200]}"
+        test(engine)
+    return Started(engine, fallback)
+
+
+def start_for_serving(device: str, pipelines: dict[str, Pipeline]) -> Started:
+    began = time.monotonic()
+    started = _start(device, pipelines, lambda engine: prove(engine, (300,) if device == "cpu" else COMMON_WIDTHS))
+    backend = started.engine.backend
+    backend.keeps_every_kernel = False  # From here on, strangers choose what is compiled.
+    log.info("warm after %.1f s: back end %s on %s", time.monotonic() - began, backend.name, device)
+    return started
+
+
+def start_in_process(device: str, pipelines: dict[str, Pipeline]) -> Engine:
+    """Nothing is warmed ahead. The CPU's kernels are not compared either, which would mean importing torch."""
+    return _start(device, pipelines, lambda engine: None if device == "cpu" else prove(engine, ())).engine

@@ -5,12 +5,13 @@ from math import prod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quantwire_kernels.planning.builder import Flow, Input
+from quantwire_kernels.planning.builder import Input
 from quantwire_kernels.planning.fusion import Operand, block_counts
+from quantwire_kernels.planning.traced import Traced
 from quantwire_protocol.dtypes import FLOATS, LIMITS, MINIFLOATS
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.ops import Linear
-from quantwire_protocol.tensor import WHOLE, Shape
+from quantwire_protocol.tensor import WHOLE, Blocks, Shape
 
 
 def require_tensor(name: str, value: object) -> Input:
@@ -19,8 +20,11 @@ def require_tensor(name: str, value: object) -> Input:
     return value
 
 
-def require_floats(name: str, value: object) -> Input:
+def require_floats(name: str, value: object, x: Traced) -> Input:
+    """Raw bits that are stored as x's were, such as bfloat16 in uint16, are what x_dtype said of those."""
     tensor = require_tensor(name, value)
+    if x.relabelled.get(tensor.dtype) in FLOATS:
+        return tensor._replace(dtype=x.relabelled[tensor.dtype])
     if tensor.dtype not in FLOATS:
         raise ArgumentError(f"{name} is {tensor.dtype}; expected one of {', '.join(FLOATS)}")
     return tensor
@@ -45,25 +49,25 @@ def require_zero_point(name: str, values: ArrayLike, dtype: str) -> None:
         raise ArgumentError(f"{name} holds {exact[~good][0]:g}; expected {expected} for {dtype}")
 
 
-def resolve_axis(name: str, axis: int, x: Flow) -> int:
+def resolve_axis(name: str, axis: int, x: Traced) -> int:
     if not -x.rank <= axis < x.rank:
         expected = f"{-x.rank} to {x.rank - 1}" if x.rank else "an x with at least one axis"
         raise ArgumentError(f"{name} is {axis}, but x has shape {list(x.shape)}; expected {expected}")
     return axis % x.rank
 
 
-def trimmed(shape: Shape, blocks: Shape) -> Shape:
+def trimmed(shape: Shape, blocks: Blocks) -> Blocks:
     """A block that covers its axis is the whole axis, unless more rows could change that."""
     return tuple(
-        WHOLE if axis and block >= size > 0 else block
+        WHOLE if axis and block is not WHOLE and block >= size > 0 else block
         for axis, (size, block) in enumerate(zip(shape, blocks, strict=True))
     )
 
 
-def _broadcast(name: str, tensor: Input, shape: Shape, x: Flow, expected: str) -> Operand:
+def _broadcast(name: str, tensor: Input, shape: Shape, x: Traced, expected: str) -> Operand:
     if len(shape) != x.rank or any(size not in (1, full) for size, full in zip(shape, x.shape, strict=True)):
         raise ArgumentError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
-    blocks = [int(size != 1) for size in shape]
+    blocks = [WHOLE if size == 1 else 1 for size in shape]
     if tensor.is_column:
         blocks[0] = 1
     return Operand(tensor.buffer, tuple(blocks))
@@ -74,12 +78,12 @@ def _row_part(tensor: Input) -> tuple[int, Shape]:
     return (tensor.shape[0], tensor.shape[1:]) if tensor.is_column else (1, tensor.shape)
 
 
-def _placed(rows: int, axis: int, sizes: Shape, x: Flow) -> Shape:
+def _placed(rows: int, axis: int, sizes: Shape, x: Traced) -> Shape:
     shape = (1,) * axis + sizes + (1,) * (x.rank - axis - len(sizes))
     return (shape[0] * rows, *shape[1:])
 
 
-def along_axis(name: str, tensor: Input, axis: int, x: Flow) -> Operand:
+def along_axis(name: str, tensor: Input, axis: int, x: Traced) -> Operand:
     rows, own = _row_part(tensor)
     expected = f"[{x.shape[axis]}], the size of axis {axis} of x {list(x.shape)}"
     if own != (x.shape[axis],) and not (tensor.is_column and prod(own) == 1):
@@ -89,9 +93,9 @@ def along_axis(name: str, tensor: Input, axis: int, x: Flow) -> Operand:
     return _broadcast(name, tensor, _placed(rows, axis, (prod(own),), x), x, expected)
 
 
-def over_axes(name: str, value: object, axis: int, x: Flow) -> Operand:
+def over_axes(name: str, value: object, axis: int, x: Traced) -> Operand:
     """A norm's weight or bias: flat, or broadcast to the axes from `axis` on."""
-    tensor = require_floats(name, value)
+    tensor = require_floats(name, value, x)
     rows, own = _row_part(tensor)
     normalized = x.shape[axis:]
     if own == (prod(normalized),):
@@ -103,7 +107,7 @@ def over_axes(name: str, value: object, axis: int, x: Flow) -> Operand:
     return _broadcast(name, tensor, shape, x, expected)
 
 
-def linear(name: str, tensor: Input, op: Linear, x: Flow) -> Operand:
+def linear(name: str, tensor: Input, op: Linear, x: Traced) -> Operand:
     """A scale or zero point of the ONNX ops."""
     rows, own = _row_part(tensor)
     if prod(own) == 1 and (tensor.is_column or op.block_size is None or len(own) != x.rank):

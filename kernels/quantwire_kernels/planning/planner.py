@@ -1,67 +1,45 @@
-"""Turns a call's arguments, dtypes and shapes into a plan. It never looks at data."""
-
-from collections.abc import Mapping
+"""Turns a call's arguments, dtypes and shapes into a plan."""
 
 from quantwire_kernels.plan import Plan
-from quantwire_kernels.planning.builder import Draft, Flow, Input
-from quantwire_kernels.planning.lowerings import quantize  # noqa: F401 (registers its lowerings)
-from quantwire_kernels.planning.lowerings.base import lower
-from quantwire_protocol.call import parse_op
-from quantwire_protocol.errors import ArgumentError
-from quantwire_protocol.ops import Chain, Op
+from quantwire_kernels.planning.builder import Input, PlanBuilder
+from quantwire_kernels.planning.lowerings import lower_step
+from quantwire_kernels.planning.traced import Traced
+from quantwire_protocol.call import Call, parse_op
+from quantwire_protocol.dtypes import BITS, DTYPES
+from quantwire_protocol.errors import ArgumentError, show
+from quantwire_protocol.ops import Op, steps_of
 from quantwire_protocol.ops.rows import row_rule
-from quantwire_protocol.tensor import Spec
+from quantwire_protocol.tensor import MAIN_OUTPUT
+
+BYTE_DTYPES = frozenset(dtype for dtype in DTYPES if BITS[dtype] >= 8)
 
 
-def make_plan(
-    name: str,
-    arguments: str,
-    specs: Mapping[str, Spec],
-    operand_dtypes: frozenset[str],
-    columns: frozenset[str] | None = None,
-) -> Plan:
-    """Operands that are not of the back end's `operand_dtypes` are widened by a pass of their own."""
+def make_plan(call: Call, operand_dtypes: frozenset[str] = BYTE_DTYPES) -> Plan:
+    """For a call without items. Operands that are not of `operand_dtypes` are widened by a pass of their own."""
     inputs = {
-        path: Input(path, position, *spec, is_column=path in (columns or ()))
-        for position, (path, spec) in enumerate(specs.items())
+        path: Input(path, position, tensor.dtype, tensor.shape, is_column=path in (call.columns or ()))
+        for position, (path, tensor) in enumerate(call.tensors.items())
     }
     if "x" not in inputs:
         raise ArgumentError("x is missing or is not a tensor; every op requires it")
-    op = parse_op(name, arguments, inputs)
-    if columns is not None:
-        _require_rows_to_stand_alone(op, len(inputs["x"].shape), columns)
-    draft = Draft(operand_dtypes)
-    x = Flow(draft, inputs["x"].buffer, inputs["x"].shape)
-    steps = _with_chain_dtypes(op) if isinstance(op, Chain) else [op]
-    for index, step in enumerate(steps):
-        draft.place = f"step {index} ({step.op}): " if isinstance(op, Chain) else ""
-        try:
-            x.relabel(step.x_dtype)
-            if x.dtype == "float8_e8m0fnu":
-                raise ArgumentError("x is float8_e8m0fnu, which is for scales only")
-            lower(step, x)
-            if draft.outputs and index < len(steps) - 1:
-                raise ArgumentError(f"it also returns {', '.join(draft.outputs)}, which only the last step may")
-        except ArgumentError as error:
-            raise ArgumentError(f"{draft.place}{error}") from None
-    x.store(draft.output("y", x.dtype, x.shape))
-    return draft.finish(tuple(specs))
+    op = parse_op(call.op, call.arguments, inputs)
+    if call.columns is not None:
+        _require_rows_to_stand_alone(op, inputs, call.columns)
+    builder = PlanBuilder(operand_dtypes)
+    x = Traced(builder, inputs["x"].buffer, inputs["x"].shape)
+    lower_step(op, x)
+    if MAIN_OUTPUT in steps_of(op)[-1].outputs:
+        x.store(builder.output(MAIN_OUTPUT, x.dtype, x.shape))
+    return builder.finish()
 
 
-def _with_chain_dtypes(chain: Chain) -> list[Op]:
-    """A chain's x_dtype belongs to its first step, and its out_dtype to its last."""
-    steps = list(chain.steps)
-    for argument, index in (("x_dtype", 0), ("out_dtype", -1)):
-        if dtype := getattr(chain, argument):
-            if getattr(steps[index], argument, "not taken") not in (None, dtype):
-                raise ArgumentError(f"the chain's {argument} conflicts with its step {steps[index].op}")
-            steps[index] = steps[index].model_copy(update={argument: dtype})
-    return steps
-
-
-def _require_rows_to_stand_alone(op: Op, rank: int, columns: frozenset[str]) -> None:
-    grain, followers = row_rule(op, rank)
-    if grain != 1 or followers.keys() - columns:
+def _require_rows_to_stand_alone(op: Op, inputs: dict[str, Input], columns: frozenset[str]) -> None:
+    rows = inputs["x"].shape[:1]
+    for path in sorted(columns):
+        if path not in inputs or not rows or inputs[path].shape[:1] != rows:
+            raise ArgumentError(f"{show(path)} is given for each row; expected a tensor with as many rows as x")
+    rule = row_rule(op, len(inputs["x"].shape))
+    if rule.grain != 1 or rule.followers.keys() - columns or not rule.is_by_rows:
         raise ArgumentError(
             "these arguments would mix the table's rows, so the result would depend on how it is cut into "
             "batches; work within a row, name a column for per-row values, or send x as a plain tensor"

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
-
-from pydantic_core import to_json
+from typing import Any, NamedTuple
 
 from quantwire_protocol.call import Call
-from quantwire_protocol.codecs import (
+from quantwire_protocol.codecs.base import (
     BINARY,
     SHORT_HEADER_BYTES,
     Decoding,
@@ -17,12 +15,12 @@ from quantwire_protocol.codecs import (
     Request,
     remember_short,
 )
-from quantwire_protocol.codecs.document import read_calls, read_tensor, write_outputs
+from quantwire_protocol.codecs.document import read_call, read_tensor, write_call, write_outputs
 from quantwire_protocol.codecs.json_values import PARSED_BYTES_PER_JSON_BYTE, load_object, require_short_json
 from quantwire_protocol.errors import MalformedError, show
-from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
+from quantwire_protocol.tensor import Bytes, Shape, Spec, Tensor, Tensors
 
-Key = TypeVar("Key")
+CONTENT_TYPE = BINARY
 ALIGNMENT = 64
 _HEADERS = [(b"content-type", BINARY.encode())]
 
@@ -31,7 +29,7 @@ class Span(NamedTuple):
     """Where a tensor lies in the bytes after a header."""
 
     dtype: str
-    shape: tuple[int, ...]
+    shape: Shape
     start: int
     stop: int
 
@@ -39,38 +37,38 @@ class Span(NamedTuple):
 Placed = dict[str, Span | Tensor]
 
 
-def cut(placed: Mapping[Key, Span | Tensor], payload: Bytes) -> dict[Key, Tensor]:
+def cut(placed: Mapping[str, Span | Tensor], payload: Bytes) -> Tensors:
     return {
-        name: Tensor(at[0], at[1], payload[at.start : at.stop]) if isinstance(at, Span) else at
+        name: Tensor(at.dtype, at.shape, payload[at.start : at.stop]) if isinstance(at, Span) else at
         for name, at in placed.items()
     }
 
 
-class Writer:
+class _Writer:
     """Collects tensors' bytes without copying them, and describes each by its offset."""
 
     def __init__(self) -> None:
-        self._parts: list[Part] = []
+        self.parts: list[Part] = []
         self._size = 0
 
     def describe(self, tensor: Tensor) -> dict[str, Any]:
         if padding := -self._size % ALIGNMENT:
-            self._parts.append(bytes(padding))
+            self.parts.append(bytes(padding))
         offset = self._size + padding
-        self._parts.append(tensor.data.data)
+        self.parts.append(tensor.data.data)
         self._size = offset + len(tensor.data)
         return {"dtype": tensor.dtype, "shape": tensor.shape, "offset": offset}
 
-    def finish(self, header: bytes) -> list[Part]:
-        header += b" " * (-(8 + len(header)) % ALIGNMENT)
-        return [len(header).to_bytes(8, "little") + header, *self._parts]
+
+def _framed(header: bytes) -> bytes:
+    header += b" " * (-(8 + len(header)) % ALIGNMENT)
+    return len(header).to_bytes(8, "little") + header
 
 
 class _Header(NamedTuple):
-    arguments: str
-    calls: list[Placed]
-    is_batch: bool
-    stop: int
+    call: Call
+    """With a Span for each tensor that lies in the payload."""
+    payload_bytes: int
 
 
 def _locate(spec: Spec, offset: Any) -> Span:
@@ -81,11 +79,9 @@ def _locate(spec: Spec, offset: Any) -> Span:
 
 @remember_short
 def _parse(op: str, text: bytes) -> _Header:
-    document = load_object(text)
-    is_batch = document.get("batch") is not None
-    arguments, calls = read_calls(op, document, lambda node: read_tensor(node, "offset", _locate))
-    stop = max((at.stop for call in calls for at in call.values() if isinstance(at, Span)), default=0)
-    return _Header(arguments, calls, is_batch, stop)
+    call = read_call(op, load_object(text), lambda node: read_tensor(node, "offset", _locate))
+    placed: list[Any] = [at for each in (call.tensors, *(call.items or ())) for at in each.values()]
+    return _Header(call, max((at.stop for at in placed if isinstance(at, Span)), default=0))
 
 
 def _header_size(body: Bytes) -> int:
@@ -98,18 +94,15 @@ def _header_size(body: Bytes) -> int:
     return size
 
 
-def _read(op: str, body: Bytes, size: int) -> tuple[_Header, list[Tensors]]:
-    header = _parse(op, body[8 : 8 + size].tobytes())
+def _read(op: str, body: Bytes, size: int) -> Call:
+    call, payload_bytes = _parse(op, body[8 : 8 + size].tobytes())
     payload = body[8 + size :]
-    if len(payload) != header.stop and len(payload) not in _padded_ends(header.stop, size):
+    if len(payload) != payload_bytes and len(payload) not in _padded_ends(payload_bytes, size):
         raise MalformedError(
-            f"found {len(payload)} bytes after the JSON; its dtypes, shapes and offsets take {header.stop}"
+            f"found {len(payload)} bytes after the JSON; its dtypes, shapes and offsets take {payload_bytes}"
         )
-    if not header.is_batch:
-        return header, [cut(header.calls[0], payload)]
-    # What items share stays one object, so that a device uploads it once.
-    distinct = cut({id(at): at for placed in header.calls for at in placed.values()}, payload)
-    return header, [{name: distinct[id(at)] for name, at in placed.items()} for placed in header.calls]
+    items = call.items and [cut(item, payload) for item in call.items]
+    return Call(op, call.arguments, cut(call.tensors, payload), items, call.columns)
 
 
 def _padded_ends(stop: int, header_size: int) -> tuple[int, ...]:
@@ -121,21 +114,26 @@ def decode(request: Request) -> Decoding:
     size = _header_size(request.body)
     if size > SHORT_HEADER_BYTES // 8:
         yield size * PARSED_BYTES_PER_JSON_BYTE
-    header, tensors = _read(request.op, request.body, size)
-    calls = [Call(request.op, header.arguments, own) for own in tensors]
-    return Exchange(calls, _encode_batch if header.is_batch else _encode_one, None, header.is_batch)
+    call = _read(request.op, request.body, size)
+    return Exchange(call, _encode_one if call.items is None else _encode_batch)
 
 
 def _encode(results: list[Tensors], is_batch: bool) -> Reply:
-    writer = Writer()
+    writer = _Writer()
     described = [{name: writer.describe(tensor) for name, tensor in outputs.items()} for outputs in results]
-    return Reply(_HEADERS, writer.finish(to_json(write_outputs(described, is_batch))))
+    return Reply(_HEADERS, [_framed(write_outputs(described, is_batch)), *writer.parts])
 
 
 _encode_one = partial(_encode, is_batch=False)
 _encode_batch = partial(_encode, is_batch=True)
 
 
+def encode_call(call: Call) -> list[Part]:
+    writer = _Writer()
+    return [_framed(write_call(call, writer.describe)), *writer.parts]
+
+
 def read_outputs(body: Bytes) -> list[Tensors]:
     """A reply's outputs, as views of its bytes."""
-    return _read("", body, _header_size(body))[1]
+    reply = _read("", body, _header_size(body))
+    return [reply.tensors] if reply.items is None else reply.items

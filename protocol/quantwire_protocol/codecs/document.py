@@ -1,12 +1,16 @@
 """The document that the JSON and binary encodings share: arguments in, outputs out, one call or a batch."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from quantwire_protocol.call import Arguments, freeze, separate
+from pydantic_core import to_json
+
+from quantwire_protocol.call import Arguments, Call, combine, freeze, quoted, separate
 from quantwire_protocol.codecs.json_values import from_values
 from quantwire_protocol.errors import ArgumentError, MalformedError, QuantwireError, TooLargeError, show
-from quantwire_protocol.tensor import Spec, Tensor
+from quantwire_protocol.ops.fields import is_tensor
+from quantwire_protocol.tensor import Spec, Tensor, Tensors
 
 T = TypeVar("T")
 MAX_BATCH_ITEMS = 4096
@@ -26,33 +30,60 @@ def read_tensor(node: object, key: str, locate: Callable[[Spec, Any], T]) -> Ten
     raise MalformedError(f"found {found}; expected a tensor: dtype, shape and {key}, or dtype and values")
 
 
-def read_calls(op: str, document: Arguments, convert: Callable[[Any], T]) -> tuple[str, list[dict[str, T]]]:
-    """The shared arguments as JSON, and each call's tensors."""
-    items = document.pop("batch", None)
+def _read_item(item: object, shared: Tensors, convert: Callable[[Any], Any]) -> Tensors:
+    if not isinstance(item, dict):
+        raise ArgumentError(f"found {show(item)}; expected an object of tensor arguments")
+    own = {}
+    for path, node in item.items():
+        if not is_tensor(node):
+            raise ArgumentError(f"{show(path)} is not a tensor; give it beside the batch")
+        if path in shared:
+            raise ArgumentError(f"{show(path)} is also given beside the batch; expected it once")
+        try:
+            own[path] = convert(node)
+        except QuantwireError as error:
+            raise error.within(quoted(path)) from None
+    return own
+
+
+def read_call(op: str, document: Arguments, convert: Callable[[Any], Any]) -> Call:
+    """Takes the document apart. The call's tensors are whatever `convert` makes of them."""
+    given, columns = document.pop("batch", None), document.pop("per_row", None)
+    if columns is not None:
+        if not isinstance(columns, list) or len(columns) > MAX_SHARED_TENSORS or {*map(type, columns)} != {str}:
+            raise ArgumentError(f"per_row is {show(columns)}; expected a list of tensor arguments' names")
+        columns = frozenset(columns)
     shared = separate(op, document, convert)
     if len(shared) > MAX_SHARED_TENSORS:
         raise ArgumentError(f"found {len(shared)} tensor arguments, more than any op takes")
-    if items is None:
-        return freeze(document), [shared]
-    if not isinstance(items, list):
-        raise ArgumentError(f"batch is {show(items)}; expected a list of objects")
-    if len(items) > MAX_BATCH_ITEMS:
-        raise TooLargeError(f"batch has {len(items)} items; expected at most {MAX_BATCH_ITEMS}")
-    calls = []
-    for index, item in enumerate(items):
-        try:
-            if not isinstance(item, dict):
-                raise ArgumentError(f"found {show(item)}; expected an object of tensor arguments")
-            own = separate(op, item, convert)
-            if item:
-                raise ArgumentError(f"{show(next(iter(item)))} is not a tensor; give it beside the batch")
-            if twice := own.keys() & shared.keys():
-                raise ArgumentError(f"{show(min(twice))} is also given beside the batch; expected it once")
-        except QuantwireError as error:
-            raise error.within(f"batch item {index}") from None
-        calls.append(own | shared)
-    return freeze(document), calls
+    if given is None:
+        return Call(op, freeze(document), shared, None, columns)
+    if not isinstance(given, list):
+        raise ArgumentError(f"batch is {show(given)}; expected a list of objects")
+    if len(given) > MAX_BATCH_ITEMS:
+        raise TooLargeError(f"batch has {len(given)} items; expected at most {MAX_BATCH_ITEMS}")
+    items: list[Tensors] = []
+    try:
+        for item in given:
+            items.append(_read_item(item, shared, convert))
+    except QuantwireError as error:
+        raise error.within(f"batch item {len(items)}") from None
+    return Call(op, freeze(document), shared, items, columns)
 
 
-def write_outputs(results: Sequence[Mapping[str, Any]], is_batch: bool) -> Mapping[str, Any]:
-    return {"batch": results} if is_batch else results[0]
+def write_call(call: Call, describe: Callable[[Tensor], object]) -> bytes:
+    """Undoes `read_call`."""
+    document: Arguments = {}
+    if call.items is not None:
+        document["batch"] = [{path: describe(tensor) for path, tensor in item.items()} for item in call.items]
+    if call.columns is not None:
+        document["per_row"] = sorted(call.columns)
+    shared = {path: describe(tensor) for path, tensor in call.tensors.items()}
+    try:
+        return to_json(document | combine(call.op, json.loads(call.arguments), shared))
+    except ValueError as error:
+        raise ArgumentError(f"cannot send these arguments: {error}") from None
+
+
+def write_outputs(results: Sequence[Mapping[str, Any]], is_batch: bool) -> bytes:
+    return to_json({"batch": results} if is_batch else results[0])

@@ -13,43 +13,52 @@ from typing import Any
 
 import numpy as np
 import pybase64
-from pydantic_core import to_json
 
 from quantwire_protocol.call import Call
-from quantwire_protocol.codecs import JSON, Decoding, Exchange, Part, Reply, Request
-from quantwire_protocol.codecs.document import read_calls, read_tensor, write_outputs
+from quantwire_protocol.codecs.base import JSON, Decoding, Exchange, Part, Reply, Request
+from quantwire_protocol.codecs.document import read_call, read_tensor, write_call, write_outputs
 from quantwire_protocol.codecs.json_values import (
-    BYTES_PER_VALUE,
     MAX_JSON_BYTES,
     PARSED_BYTES_PER_JSON_BYTE,
     load_object,
     require_short_json,
-    to_values,
+    values_bytes,
+    write_values,
 )
-from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.errors import MalformedError, show
 from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
 
+CONTENT_TYPE = JSON
 _DATA = re.compile(rb'"data"\s*:\s*"')
+_HOLE = re.compile(rb'(?:(?<=\],"data":)|(?<=\],"values":))(\d+)(?=\})')
 _PIECE_UNITS = 24 << 10
 _HEADERS = [(b"content-type", JSON.encode())]
 
 
 class Writer:
-    """Describes tensors with a hole where their base64 goes."""
+    """Describes tensors with a hole where their elements go."""
 
     def __init__(self) -> None:
-        self._payloads: list[Bytes] = []
+        self._fillings: list[list[Part]] = []
 
-    def describe(self, tensor: Tensor) -> dict[str, Any]:
-        self._payloads.append(tensor.data)
-        return {"dtype": tensor.dtype, "shape": tensor.shape, "data": len(self._payloads) - 1}
+    def hole(self, filling: list[Part]) -> int:
+        """For the `data` or `values` that follow a tensor's `shape`."""
+        self._fillings.append(filling)
+        return len(self._fillings) - 1
+
+    def as_base64(self, tensor: Tensor) -> dict[str, Any]:
+        return {"dtype": tensor.dtype, "shape": tensor.shape, "data": self.hole([b'"', _to_base64(tensor.data), b'"'])}
+
+    def as_values(self, tensor: Tensor) -> dict[str, Any]:
+        return {"dtype": tensor.dtype, "shape": tensor.shape, "values": self.hole(write_values(tensor))}
 
     def finish(self, text: bytes) -> list[Part]:
-        first, *rest = re.split(rb'(?<=\],"data":)(\d+)(?=\})', text)
+        if not self._fillings:
+            return [text]
+        first, *rest = _HOLE.split(text)
         parts: list[Part] = [first]
         for index, after in zip(rest[::2], rest[1::2], strict=True):
-            parts += (b'"', _to_base64(self._payloads[int(index)]), b'"' + after)
+            parts += (*self._fillings[int(index)], after)
         return parts
 
 
@@ -136,35 +145,34 @@ def _wants_values(document: dict[str, Any]) -> list[bool]:
     return [not (isinstance(node, dict) and "data" in node) for node in nodes]
 
 
-def _as_values(tensor: Tensor) -> dict[str, Any]:
-    return {"dtype": tensor.dtype, "shape": tensor.shape, "values": to_values(tensor)}
-
-
 def decode(request: Request) -> Decoding:
     yield len(request.body)
     skeleton, payloads = split(request.body.data)
     yield len(skeleton) * PARSED_BYTES_PER_JSON_BYTE
     document = load_object(skeleton)
-    is_batch = document.get("batch") is not None
     wants_values = _wants_values(document)
-    arguments, tensors = read_calls(request.op, document, tensor_reader(payloads))
+    call = read_call(request.op, document, tensor_reader(payloads))
 
     def encode(results: list[Tensors]) -> Reply:
         writer = Writer()
         described = [
-            {name: (_as_values if as_values else writer.describe)(tensor) for name, tensor in outputs.items()}
+            {name: (writer.as_values if as_values else writer.as_base64)(tensor) for name, tensor in outputs.items()}
             for outputs, as_values in zip(results, wants_values, strict=True)
         ]
-        return Reply(_HEADERS, writer.finish(to_json(write_outputs(described, is_batch))))
+        return Reply(_HEADERS, writer.finish(write_outputs(described, call.items is not None)))
 
-    any_values = any(wants_values)
+    return Exchange(call, encode, values_bytes if any(wants_values) else _base64_bytes)
 
-    def encoding_bytes(spec: Spec) -> int:
-        return spec.nbytes * 8 // BITS[spec.dtype] * BYTES_PER_VALUE if any_values else spec.nbytes * 4 // 3
 
-    return Exchange([Call(request.op, arguments, own) for own in tensors], encode, encoding_bytes, is_batch)
+def _base64_bytes(spec: Spec) -> int:
+    return spec.nbytes * 4 // 3
+
+
+def encode_call(call: Call) -> list[Part]:
+    writer = Writer()
+    return writer.finish(write_call(call, writer.as_base64))
 
 
 def read_outputs(body: Bytes) -> list[Tensors]:
     skeleton, payloads = split(body.data)
-    return read_calls("", load_object(skeleton), tensor_reader(payloads))[1]
+    return read_call("", load_object(skeleton), tensor_reader(payloads)).each()

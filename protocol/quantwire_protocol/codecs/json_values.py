@@ -2,19 +2,23 @@
 
 import json
 from contextlib import suppress
-from itertools import chain
+from itertools import accumulate, chain
 from math import prod
+from operator import mul
 from typing import Any
 
 import numpy as np
+from pydantic_core import to_json
 
+from quantwire_protocol.codecs.base import Part
 from quantwire_protocol.dtypes import INTEGERS, LIMITS, NUMPY
 from quantwire_protocol.errors import MalformedError, TooLargeError, show
-from quantwire_protocol.tensor import MAX_RANK, Spec, Tensor
+from quantwire_protocol.tensor import MAX_RANK, Shape, Spec, Tensor
 
 MAX_JSON_BYTES = 4 << 20
 PARSED_BYTES_PER_JSON_BYTE = 32  # Python objects outweigh their text by up to this much.
-BYTES_PER_VALUE = 96  # A number in a reply: its object, its slot in a list, and its text.
+_VALUES_AT_ONCE = 8192  # No other thread runs while a piece is written.
+_BYTES_PER_VALUE = 96  # A number in a reply: its object, its slot in a list, and its text.
 _NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
 _WORDS = {"True": True, "False": False, "None": None}
 
@@ -109,13 +113,19 @@ def _floats(flat: list[Any], dtype: str) -> Any:
     return rounded
 
 
-def to_values(tensor: Tensor, *, flat: bool = False) -> Any:
-    """Nested lists of exact values, with the non-finite ones as strings."""
-    array = tensor.to_numpy()
-    # A huge shape can hold no elements; its empty lists are not worth spelling out.
-    if flat or (array.size == 0 and prod(size or 1 for size in array.shape) > 4096):
-        array = array.ravel()
-    if tensor.dtype in INTEGERS:
+def _is_spelled_flat(shape: Shape) -> bool:
+    """A huge shape can hold no elements; its empty lists are not worth spelling out."""
+    return not prod(shape) and prod(size or 1 for size in shape) > 4096
+
+
+def values_bytes(spec: Spec) -> int:
+    """The memory that `write_values` takes. Each list counts as a value."""
+    shape = () if _is_spelled_flat(spec.shape) else spec.shape
+    return _BYTES_PER_VALUE * sum(accumulate(shape, mul, initial=1))
+
+
+def _exact_lists(array: np.ndarray) -> Any:
+    if array.dtype.name in INTEGERS:
         return array.astype(np.int64).tolist()
     with np.errstate(invalid="ignore"):
         exact = array.astype(np.float64)
@@ -125,3 +135,20 @@ def to_values(tensor: Tensor, *, flat: bool = False) -> Any:
     for word, value in _NON_FINITE.items():
         spelled[np.isnan(exact) if word == "NaN" else exact == value] = word
     return spelled.tolist()
+
+
+def _in_pieces(array: np.ndarray) -> list[Part]:
+    if array.size <= _VALUES_AT_ONCE:
+        return [to_json(_exact_lists(array))]
+    rows = _VALUES_AT_ONCE // array[0].size
+    parts: list[Part] = []
+    for start in range(0, len(array), rows or 1):
+        parts.append(b"," if start else b"[")
+        parts += [to_json(_exact_lists(array[start : start + rows]))[1:-1]] if rows else _in_pieces(array[start])
+    return [*parts, b"]"]
+
+
+def write_values(tensor: Tensor, *, flat: bool = False) -> list[Part]:
+    """Nested lists of exact values, with the non-finite ones as strings."""
+    array = tensor.to_numpy()
+    return _in_pieces(array.ravel() if flat or _is_spelled_flat(array.shape) else array)

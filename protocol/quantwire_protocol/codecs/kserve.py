@@ -7,17 +7,26 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from quantwire_protocol.call import Arguments, Call, freeze, separate
-from quantwire_protocol.codecs import JSON, SHORT_HEADER_BYTES, Decoding, Exchange, Part, Reply, Request, remember_short
+from quantwire_protocol.codecs.base import (
+    JSON,
+    SHORT_HEADER_BYTES,
+    Decoding,
+    Exchange,
+    Part,
+    Reply,
+    Request,
+    remember_short,
+)
 from quantwire_protocol.codecs.binary import Placed, Span, cut
-from quantwire_protocol.codecs.json_text import tensor_reader
+from quantwire_protocol.codecs.json_text import Writer, tensor_reader
 from quantwire_protocol.codecs.json_values import (
-    BYTES_PER_VALUE,
     PARSED_BYTES_PER_JSON_BYTE,
     from_values,
     literal,
     load_object,
     require_short_json,
-    to_values,
+    values_bytes,
+    write_values,
 )
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.errors import ArgumentError, MalformedError, QuantwireError, show
@@ -30,7 +39,7 @@ DATATYPES = {
     "float32": "FP32",
     "float16": "FP16",
     "bfloat16": "BF16",
-    **{dtype: dtype.upper() for dtype in ("int64", "int32", "int16", "uint16", "int8", "uint8")},
+    **{dtype: dtype.upper() for dtype in ("int64", "int32", "uint32", "int16", "uint16", "int8", "uint8")},
 }
 _DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 # The protocol's own parameters, and those that NVIDIA's and KServe's clients add.
@@ -135,6 +144,7 @@ def _encode(header: _Header, results: list[Tensors]) -> Reply:
     (outputs,) = results
     described: list[dict[str, Any]] = []
     parts: list[Part] = []
+    writer = Writer()
     for name, binary in (header.wanted or dict.fromkeys(outputs, header.binary_by_default)).items():
         if name not in outputs:
             raise ArgumentError(f"there is no output {show(name)}; this call gives {', '.join(outputs)}")
@@ -144,16 +154,17 @@ def _encode(header: _Header, results: list[Tensors]) -> Reply:
             entry["parameters"] = {"binary_data_size": len(tensor.data)}
             parts.append(tensor.data.data)
         else:
-            entry["data"] = to_values(tensor, flat=True)
+            entry["data"] = writer.hole(write_values(tensor, flat=True))
         described.append(entry)
-    text = to_json({**header.reply, "outputs": described})
+    text = writer.finish(to_json({**header.reply, "outputs": described}))
     if not parts:
-        return Reply(_JSON_HEADERS, [text])
-    return Reply([(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(text))], [text, *parts])
+        return Reply(_JSON_HEADERS, text)
+    headers = [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % sum(map(len, text)))]
+    return Reply(headers, text + parts)
 
 
 def _as_values_bytes(spec: Spec) -> int:
-    return prod(spec.shape) * BYTES_PER_VALUE * min(BITS[spec.dtype], 8) // 8
+    return values_bytes(Spec(spec.dtype, (prod(spec.shape) * min(BITS[spec.dtype], 8) // 8,)))
 
 
 def decode(request: Request) -> Decoding:
@@ -173,4 +184,4 @@ def decode(request: Request) -> Decoding:
         raise MalformedError(f"found {len(body) - size} bytes after the JSON; its inputs take {header.binary_bytes}")
     all_binary = all(header.wanted.values()) if header.wanted else header.binary_by_default
     call = Call(request.op, header.arguments, cut(header.placed, body[size:]))
-    return Exchange([call], partial(_encode, header), None if all_binary else _as_values_bytes)
+    return Exchange(call, partial(_encode, header), None if all_binary else _as_values_bytes)

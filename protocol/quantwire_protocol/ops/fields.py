@@ -10,11 +10,14 @@ from quantwire_protocol.errors import show
 from quantwire_protocol.tensor import MAX_RANK
 
 TAKES_TENSOR = {"x-tensor": True}
+_CONTAINERS, _SCALARS = (np.ndarray, dict, list, tuple), (float, int, str, np.generic, np.dtype, type)
 
 
 def is_tensor(value: object) -> bool:
     """Whether this is a tensor in any of its forms: a spec, an array, or what JSON calls one."""
-    return isinstance(value, list | dict) or (hasattr(value, "shape") and not isinstance(value, np.generic))
+    if isinstance(value, _CONTAINERS):
+        return True
+    return not isinstance(value, _SCALARS) and (hasattr(value, "shape") or hasattr(value, "__array__"))
 
 
 def _number(value: Any) -> int | float:
@@ -45,8 +48,8 @@ def _tensor_or_number(value: Any) -> Any:
 
 def _block_size(value: Any) -> int | tuple[int, ...]:
     sizes = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not sizes or any(type(size) is not int or not 0 < size < 1 << 31 for size in sizes):
-        raise ValueError(f"is {show(value)}; expected a positive integer under 2**31, or a list of them")
+    if not 0 < len(sizes) <= MAX_RANK or any(type(size) is not int or not 0 < size < 1 << 31 for size in sizes):
+        raise ValueError(f"is {show(value)}; expected a positive integer under 2**31, or a list of up to {MAX_RANK}")
     return value if isinstance(value, int) else sizes
 
 

@@ -5,11 +5,11 @@ import time
 from rich.console import Console
 from rich.table import Table
 
-from quantwire_kernels.backends.torch_device import ReferenceBackend
+from quantwire_kernels.backends.choose import reference_backend, tuned_backend
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_kernels.engine.sample_calls import make_call, random_array, sample_calls
-from quantwire_kernels.engine.warmup import COMMON_DTYPES, MismatchError, compare, tuned_backend
+from quantwire_kernels.engine.warmup import COMMON_DTYPES, MismatchError, compare
 from quantwire_protocol.call import Call
 
 ROWS, WIDTH = 512, 4096
@@ -19,14 +19,14 @@ def _gigabytes_per_second(engine: Engine, call: Call) -> float:
     times = []
     for _ in range(5):
         started = time.perf_counter()
-        outputs = engine.run(call)
+        (outputs,) = engine.run(call)
         times.append(time.perf_counter() - started)
     return sum(len(tensor.data) for tensor in [*call.tensors.values(), *outputs.values()]) / min(times) / 1e9
 
 
 def check(device: str, pipelines: dict[str, Pipeline]) -> int:
     """Returns the exit status."""
-    engine, reference = Engine(tuned_backend(device), pipelines), Engine(ReferenceBackend(device), pipelines)
+    engine, reference = Engine(tuned_backend(device), pipelines), Engine(reference_backend(device), pipelines)
     rows: dict[str, list[str]] = {}
     mismatches = []
 

@@ -12,7 +12,7 @@ _NEEDS = (
     "torch",
     "uvicorn",
     "uvloop",
-    "yaml",
+    "ruamel",
 )
 
 

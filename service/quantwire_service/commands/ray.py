@@ -10,7 +10,7 @@ from ray import serve
 
 from quantwire_service.commands.serve import DRAIN_SECONDS, configure_process
 from quantwire_service.http.app import App
-from quantwire_service.runtime.service import State
+from quantwire_service.runtime.service import Service
 from quantwire_service.settings import Settings
 
 
@@ -33,17 +33,17 @@ class RaySettings(Settings):
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         configure_process(settings)
-        self._state = State(settings)
-        await asyncio.to_thread(self._state.warm)
+        self._service = Service(settings)
+        await asyncio.to_thread(self._service.warm)
         self.check_health()
-        self._watcher = asyncio.create_task(self._state.watch())
+        self._watcher = asyncio.create_task(self._service.watch())
 
     def __serve_build_asgi_app__(self) -> App:
-        return App(self._state)
+        return App(self._service)
 
     def check_health(self) -> None:
-        if self._state.failure:
-            raise RuntimeError(self._state.failure)
+        if self._service.failure:
+            raise RuntimeError(self._service.failure)
 
 
 def deploy(settings: RaySettings) -> None:

@@ -14,7 +14,7 @@ from quantwire_service.commands.check import check
 from quantwire_service.http.app import App
 from quantwire_service.http.uvicorn_protocol import Connection
 from quantwire_service.runtime import malloc
-from quantwire_service.runtime.service import State
+from quantwire_service.runtime.service import Service
 from quantwire_service.settings import Settings
 
 LAME_DUCK_SECONDS = 1
@@ -24,10 +24,10 @@ KEEP_ALIVE_SECONDS = 75
 
 
 class Server(uvicorn.Server):
-    def __init__(self, state: State) -> None:
-        settings = state.settings
+    def __init__(self, service: Service) -> None:
+        settings = service.settings
         config = uvicorn.Config(
-            App(state),
+            App(service),
             host=settings.host,
             port=settings.port,
             loop="uvloop",
@@ -45,18 +45,18 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         super().__init__(config)
-        self._state = state
+        self._service = service
         self._watchers: list[asyncio.Task[None]] = []
-        state.on_failure = self._give_up
+        service.on_failure = self._give_up
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        threading.Thread(target=self._state.warm, name="quantwire-warm-up", daemon=True).start()
-        self._watchers = [asyncio.create_task(self._state.watch()), asyncio.create_task(self._cut_stalled())]
+        threading.Thread(target=self._service.warm, name="quantwire-warm-up", daemon=True).start()
+        self._watchers = [asyncio.create_task(self._service.watch()), asyncio.create_task(self._cut_stalled())]
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own handler raises the signal again at the end, which would make a clean exit non-zero.
-        self._state.drain()
+        self._service.drain()
         self.force_exit = self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
@@ -66,7 +66,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def _cut_stalled(self) -> None:
-        timeout = self._state.settings.stall_timeout
+        timeout = self._service.settings.stall_timeout
         interval = min(timeout / 4, 1)
         while True:
             await asyncio.sleep(interval)
@@ -85,10 +85,10 @@ def configure_process(settings: Settings) -> None:
 def run(settings: Settings) -> int:
     """Returns the exit status of `--check`; a server ends the process itself."""
     configure_process(settings)
-    state = State(settings)
+    service = Service(settings)
     if settings.check:
-        return check(state.device, state.pipelines)
-    Server(state).run()
+        return check(service.device, service.pipelines)
+    Server(service).run()
     logging.shutdown()
     # An orderly exit would wait for threads that may be stuck in a compiler or on a dead device.
-    os._exit(1 if state.failure else 0)
+    os._exit(1 if service.failure else 0)

@@ -1,10 +1,8 @@
-"""The ASGI app: checks the key, serves the two data routes itself, and hands the rest to FastAPI.
+"""The ASGI app: serves the two data routes itself, and hands the rest to FastAPI.
 
 FastAPI's router and request objects would more than double the cost of a small call.
 """
 
-import hashlib
-import hmac
 import itertools
 import logging
 import re
@@ -13,16 +11,19 @@ from collections.abc import Callable
 
 from starlette.types import Message, Receive, Scope, Send
 
-from quantwire_protocol import codecs
-from quantwire_protocol.codecs import Decoding, Reply, Request, binary, json_text, kserve
-from quantwire_protocol.codecs.arrow import table
-from quantwire_protocol.errors import ArgumentError, AuthError, MediaTypeError, QuantwireError, UnavailableError, show
-from quantwire_service.http import reply as wire
-from quantwire_service.http.body import Intake
-from quantwire_service.http.routes import make_api, unknown_op
-from quantwire_service.runtime.dispatch import answer
-from quantwire_service.runtime.service import State
-from quantwire_service.runtime.worker import is_out_of_memory
+from quantwire_kernels.engine.catalog import unknown_op
+from quantwire_protocol.codecs import binary, json_text, kserve
+from quantwire_protocol.codecs.arrow import codec as arrow
+from quantwire_protocol.codecs.base import ARROW_FILE, ARROW_STREAM, BINARY, JSON, Decoding, Reply, Request
+from quantwire_protocol.errors import ArgumentError, AuthError, MediaTypeError, QuantwireError, show
+from quantwire_service.http import compression
+from quantwire_service.http.auth import PUBLIC_PATHS, Keys
+from quantwire_service.http.body import BodyReader
+from quantwire_service.http.reply import error_reply, respond
+from quantwire_service.http.routes import make_api
+from quantwire_service.runtime.dispatch import INLINE_ITEMS, dispatch
+from quantwire_service.runtime.service import Service
+from quantwire_service.runtime.visit import INLINE_BYTES, Visit
 
 log = logging.getLogger("quantwire")
 
@@ -30,41 +31,58 @@ SLOW_CALL_SECONDS = 1.0
 _CALL_LINE = "id=%s op=%r status=200 in=%d out=%d queue=%.6f compute=%.6f"
 _OPS_PREFIX = "/v1/ops/"
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/1)?/infer")
-_PUBLIC = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/openapi.json", "/docs"}
 _REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
-_DECODERS: dict[bytes, Callable[[Request], Decoding]] = {
-    codecs.BINARY.encode(): binary.decode,
-    codecs.ARROW_STREAM.encode(): table.decode,
-    codecs.ARROW_FILE.encode(): table.decode,
+
+_Decoder = Callable[[Request], Decoding]
+_Headers = dict[bytes, bytes]
+_DECODERS: dict[bytes, _Decoder] = {
+    BINARY.encode(): binary.decode,
+    ARROW_STREAM.encode(): arrow.decode,
+    ARROW_FILE.encode(): arrow.decode,
     # What curl, browsers and bare sockets send JSON as.
-    **dict.fromkeys((codecs.JSON.encode(), b"application/x-www-form-urlencoded", b"text/plain", b""), json_text.decode),
+    **dict.fromkeys((JSON.encode(), b"application/x-www-form-urlencoded", b"text/plain", b""), json_text.decode),
 }
 
 
-def _decoder(content_type: bytes, scope: Scope) -> Callable[[Request], Decoding]:
+def _decoder(content_type: bytes, query: bytes) -> _Decoder:
     decode = _DECODERS.get(content_type) or _DECODERS.get(content_type.partition(b";")[0].strip().lower())
     if decode is None:
         raise MediaTypeError(
-            f"Content-Type is {show(content_type.decode('latin-1'))}; expected {codecs.JSON}, {codecs.BINARY}, "
-            f"{codecs.ARROW_STREAM} or {codecs.ARROW_FILE}"
+            f"Content-Type is {show(content_type.decode('latin-1'))}; "
+            f"expected {JSON}, {BINARY}, {ARROW_STREAM} or {ARROW_FILE}"
         )
-    if scope["query_string"] and decode is not table.decode:
+    if query and decode is not arrow.decode:
         raise ArgumentError("only Arrow calls take arguments in the query string; put them in the body")
     return decode
 
 
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
-
-
 class App:
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self._api = make_api(state)
-        # Digests, so that the time taken shows nothing of a key's length either.
-        self._keys = [_digest(key.get_secret_value().encode()) for key in state.settings.api_key]
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._api = make_api(service)
+        self._keys = Keys(service.settings.api_key)
+        self._bodies = BodyReader(service.settings.max_body_bytes, lambda size: service.engine.backend.allocate(size))
         self._id_format = secrets.token_hex(4).encode() + b"-%x"
         self._ids = itertools.count()
+
+    async def _answer(
+        self, visit: Visit, op: str, is_kserve: bool, scope: Scope, receive: Receive, headers: _Headers
+    ) -> Reply:
+        """One request, from its headers to its reply."""
+        service, query = self._service, scope["query_string"]
+        self._keys.authorize(headers)
+        if op not in service.metrics.by_op:
+            raise unknown_op(op, service.pipelines)
+        service.require_ready()
+        decode = kserve.decode if is_kserve else _decoder(headers.get(b"content-type", b""), query)
+        body = await self._bodies.read(visit, scope, receive, headers)
+        exchange = await visit.decode(decode(Request(op, body, headers, query)))
+        if is_kserve:
+            exchange = compression.as_asked(exchange, headers.get(b"accept-encoding"))
+        results, encoding_bytes = await dispatch(service, visit, exchange.call, exchange.encoding_bytes)
+        if encoding_bytes * exchange.effort > INLINE_BYTES or len(results) > INLINE_ITEMS:
+            return await visit.offload(exchange.encode, results)
+        return exchange.encode(results)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -78,70 +96,53 @@ class App:
         if scope["method"] != "POST" or not (is_v1 or infer):
             return await self._delegate(scope, receive, send, headers, request_id)
 
-        state = self.state
-        op = infer[1] if infer else path[len(_OPS_PREFIX) :]
-        metrics = state.metrics.by_op.get(op, state.metrics.unknown)
+        service, op = self._service, infer[1] if infer else path[len(_OPS_PREFIX) :]
+        metrics = service.metrics.by_op.get(op, service.metrics.unknown)
         metrics.calls += 1
-        intake = Intake(state, scope, receive)
+        visit = Visit(service.budget, service.helpers)
         try:
             try:
-                if self._keys:
-                    self._authorize(headers)
-                if metrics is state.metrics.unknown:
-                    raise unknown_op(state, op)
-                state.require_ready()
-                decode = kserve.decode if infer else _decoder(headers.get(b"content-type", b""), scope)
-                compress = wire.asked_coding(headers.get(b"accept-encoding")) if infer else None
-                status, (reply, computed) = 200, await answer(intake, decode, op, headers, compress)
+                status, reply = 200, await self._answer(visit, op, not is_v1, scope, receive, headers)
             except Exception as failure:
-                code, status, reply = _refusal(failure, op, request_id)
+                code, status, reply = self._refusal(failure, op, request_id)
                 metrics.errors[code] += 1
-                status = 400 if infer and status == 422 else status
-            sent = await wire.respond(scope, send, status, reply, request_id)
+                status = 400 if infer and status == ArgumentError.status else status
+            sent = await respond(scope, send, status, reply, request_id)
         finally:
-            intake.ticket.release()
+            visit.end()
         if status == 200:
-            metrics.record(intake.received, sent, intake.queued, computed)
-            level = logging.INFO if intake.queued + computed > SLOW_CALL_SECONDS else logging.DEBUG
+            metrics.record(visit.received, sent, visit.queued, visit.computed)
+            level = logging.INFO if visit.queued + visit.computed > SLOW_CALL_SECONDS else logging.DEBUG
             if log.isEnabledFor(level):
-                log.log(level, _CALL_LINE, request_id.decode(), op, intake.received, sent, intake.queued, computed)
+                log.log(level, _CALL_LINE, request_id.decode(), op, visit.received, sent, visit.queued, visit.computed)
         return None
 
-    async def _delegate(
-        self, scope: Scope, receive: Receive, send: Send, headers: dict[bytes, bytes], request_id: bytes
-    ) -> None:
+    async def _delegate(self, scope: Scope, receive: Receive, send: Send, headers: _Headers, request_id: bytes) -> None:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
             await send(message)
 
         try:
-            if self._keys and scope["path"] not in _PUBLIC:
-                self._authorize(headers)
+            if scope["path"] not in PUBLIC_PATHS:
+                self._keys.authorize(headers)
         except AuthError as error:
-            await wire.respond(scope, send, error.status, wire.error_reply(error), request_id)
+            await respond(scope, send, error.status, error_reply(error), request_id)
         else:
             await self._api(scope, receive, send_with_id)
 
-    def _authorize(self, headers: dict[bytes, bytes]) -> None:
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        digest = _digest(key.strip())
-        if not sum(hmac.compare_digest(digest, known) for known in self._keys) or scheme.lower() != b"bearer":
-            raise AuthError("the API key is missing or wrong; send it as Authorization: Bearer KEY")
-
-
-def _refusal(failure: Exception, op: str, request_id: bytes) -> tuple[str, int, Reply]:
-    """Logs a failure. Returns the code, the status and the reply that the caller gets."""
-    place = f"id={request_id.decode()} op={show(op)}"
-    if isinstance(failure, QuantwireError):
-        log.info("%s status=%d code=%s error=%r", place, failure.status, failure.code, str(failure))
-        error = failure
-    elif is_out_of_memory(failure):
-        log.warning("%s status=503 code=unavailable error=%r", place, str(failure))
-        error = UnavailableError("the device ran out of memory for this call; try again, or send smaller pieces")
-    else:
-        log.error("%s status=500 code=internal", place, exc_info=failure)
-        error = QuantwireError(f"internal error; the server's log has it under id={request_id.decode()}")
-    # Tracebacks hold the call's buffers, in cycles that only a later collection would break.
-    failure.__traceback__ = failure.__context__ = None
-    return error.code, error.status, wire.error_reply(error)
+    def _refusal(self, failure: Exception, op: str, request_id: bytes) -> tuple[str, int, Reply]:
+        """Logs a failure. Returns the code, the status and the reply that the caller gets."""
+        place = f"id={request_id.decode()} op={show(op)}"
+        error: QuantwireError | None
+        if isinstance(failure, QuantwireError):
+            log.info("%s status=%d code=%s error=%r", place, failure.status, failure.code, str(failure))
+            error = failure
+        elif error := self._service.diagnose(failure):
+            log.warning("%s status=%d code=%s error=%r", place, error.status, error.code, str(failure))
+        else:
+            log.error("%s status=500 code=internal", place, exc_info=failure)
+            error = QuantwireError(f"internal error; the server's log has it under id={request_id.decode()}")
+        # Tracebacks hold the call's buffers, in cycles that only a later collection would break.
+        failure.__traceback__ = failure.__context__ = None
+        return error.code, error.status, error_reply(error)

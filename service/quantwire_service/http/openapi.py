@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from quantwire_protocol import codecs
+from quantwire_protocol.codecs import base as codecs
 from quantwire_protocol.codecs.document import MAX_BATCH_ITEMS
 from quantwire_protocol.dtypes import DTYPES
 from quantwire_protocol.errors import QuantwireError
@@ -37,7 +37,7 @@ def _shared_schemas() -> dict[str, Schema]:
                 _ref("Values"),
             ],
         },
-        "Outputs": {"type": "object", "required": ["y"], "additionalProperties": _ref("Tensor")},
+        "Outputs": {"type": "object", "additionalProperties": _ref("Tensor")},
         "BatchOutputs": _object({"batch": {"type": "array", "items": _ref("Outputs")}}, ["batch"]),
         "Error": _object({"error": {"type": "string"}, "code": {"type": "string"}}, ["error", "code"]),
     }

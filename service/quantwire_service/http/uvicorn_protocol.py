@@ -6,21 +6,29 @@ import math
 import sys
 import termios
 from collections.abc import Sized
+from functools import partial
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from quantwire_protocol.codecs import Headers, Part
-from quantwire_service.http.reply import FILL, SHORT_REPLY
+from quantwire_protocol.codecs.base import Headers, Part
 
+SHORT_REPLY, FILL = "quantwire.short_reply", "quantwire.fill"
+"""The ASGI extensions that `Connection` offers."""
 MAX_HEAD_BYTES = 128 << 10
 MAX_PIPELINED = 1024
 PROGRESS_STEPS = 100
+_ASSUMED_BODY_BYTES = 1 << 20  # So that a hundredth of a body of unknown length is not a few bytes.
 
 
-class _Flow(FlowControl):
+def _level(size: int) -> int:
+    """Changes whenever the size does by a hundredth."""
+    return int(math.log(size, 1 + 1 / PROGRESS_STEPS))
+
+
+class _Backpressure(FlowControl):
     """Reads no further while requests wait their turn, since nothing has admitted them yet."""
 
     def __init__(self, transport: asyncio.Transport, waiting: Sized) -> None:
@@ -37,7 +45,7 @@ class _Filler(asyncio.BufferedProtocol):
 
     def __init__(self, connection: "Connection", view: memoryview) -> None:
         self._connection, self._view = connection, view
-        self._step = len(view) // PROGRESS_STEPS + 1
+        self._hundredth = len(view) // PROGRESS_STEPS + 1
         self.filled: asyncio.Future[bool] = connection.loop.create_future()
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -45,7 +53,7 @@ class _Filler(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         left, self._view = len(self._view), self._view[nbytes:]
-        self._connection.uploaded += left // self._step - len(self._view) // self._step
+        self._connection.hundredths_filled += left // self._hundredth - len(self._view) // self._hundredth
         if not self._view:
             self._hand_back(True)
 
@@ -65,34 +73,62 @@ class _Filler(asyncio.BufferedProtocol):
 
 
 class Connection(HttpToolsProtocol):
-    _requests = _head_bytes = 0
-    uploaded = 0
-    """Grows as a body makes progress."""
+    hundredths_filled = 0
+    _requests = _head_bytes = _body_bytes = 0
+    _is_lingering = False
     _last_seen: tuple[int, ...] = ()
     _stalled_for = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.flow = _Flow(transport, self.pipeline)
+        self.flow = _Backpressure(transport, self.pipeline)
         # A reply gives back its share of memory when writing resumes, so resume only once all of it is out.
         transport.set_write_buffer_limits(HIGH_WATER_LIMIT, 0)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_lingering:
+            self._body_bytes += len(data)
+            return
         cycle = self.cycle
-        before = cycle, self.uploaded, cycle and cycle.more_body
-        HttpToolsProtocol.data_received(self, data)
+        before = cycle, self._body_bytes, cycle and cycle.more_body
+        self._unset_keepalive_if_required()
+        self._parse(data)
         cycle = self.cycle
-        self._head_bytes = (
-            self._head_bytes + len(data) if before == (cycle, self.uploaded, cycle and cycle.more_body) else 0
-        )
+        only_head_came = before == (cycle, self._body_bytes, cycle and cycle.more_body)
+        self._head_bytes = self._head_bytes + len(data) if only_head_came else 0
         if self._head_bytes > MAX_HEAD_BYTES:
             self.send_400_response("The request's headers are too large.")
         elif len(self.pipeline) > MAX_PIPELINED:
             self.pipeline.clear()
             self.transport.abort()
 
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if self.parser.get_method() == b"CONNECT":
+                    return self.send_400_response("This server is not a proxy.")
+                # The parser stops at an offer to switch protocols, so it gets the request again, without the offer.
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self._renew_parser()
+            except httptools.HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+
+    def _head_without_upgrade(self) -> bytes:
+        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        return b"\r\n".join([start, *(b": ".join(each) for each in self.headers if each[0] != b"upgrade"), b"", b""])
+
+    def _renew_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own.
+
+    def _should_upgrade(self) -> bool:
+        """Asked only of a request that offers to. This keeps uvicorn from serving it before `_parse` has."""
+        return True
+
     def on_body(self, body: bytes) -> None:
-        self.uploaded += 1
+        self._body_bytes += len(body)
         cycle = self.cycle
         if cycle.body or cycle.response_complete:
             if not isinstance(cycle.body, bytearray):
@@ -104,8 +140,23 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._requests += 1
+        self._body_bytes = 0
+        if cycle.waiting_for_100_continue or not cycle.keep_alive:
+            cycle.send = partial(self._send_before_body, cycle)  # type: ignore[method-assign]
         cycle.scope["extensions"] = {SHORT_REPLY: self._reply, FILL: self._fill}  # type: ignore[dict-item]
         HttpToolsProtocol._start_asgi_task(self, cycle, app)
+
+    async def _send_before_body(self, cycle: RequestResponseCycle, message: Any) -> None:
+        """A reply that comes before the body has must end the connection, but not so fast that it is lost."""
+        if cycle.more_body and cycle.waiting_for_100_continue:  # The body may or may not follow.
+            cycle.keep_alive = False
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        must_linger = is_last and cycle.more_body and not cycle.keep_alive
+        cycle.keep_alive |= must_linger  # Closing with unread bytes would reset the connection.
+        await RequestResponseCycle.send(cycle, message)
+        if must_linger and not self.transport.is_closing():
+            self._is_lingering = True
+            self.transport.write_eof()
 
     def switch_to(self, protocol: asyncio.BaseProtocol) -> None:
         self.flow.pause_reading()  # uvloop chooses how to read when reading starts.
@@ -121,7 +172,7 @@ class Connection(HttpToolsProtocol):
         self.switch_to(filler)
 
         # The parser never sees these bytes, so the next request gets a new one.
-        self.parser = httptools.HttpRequestParser(self)
+        self._renew_parser()
 
         def finish(_: object) -> None:
             cycle.more_body = False
@@ -146,12 +197,12 @@ class Connection(HttpToolsProtocol):
         if not (unsent := self.transport.get_write_buffer_size()):
             return 0
         queued = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
-        return 1 + int(math.log(unsent + int.from_bytes(queued, sys.byteorder), 1 + 1 / PROGRESS_STEPS))
+        return 1 + _level(unsent + int.from_bytes(queued, sys.byteorder))
 
     def cut_if_stalled(self, elapsed: float, timeout: float) -> None:
         """Called now and then. A trickle does not count as progress, since it could hold memory for ever."""
         cycle, unread = self.cycle, self._unread_level()
-        seen = self._requests, self.uploaded, unread
+        seen = self._requests, self.hundredths_filled, _level(_ASSUMED_BODY_BYTES + self._body_bytes), unread
         waits_for_peer = unread or self._head_bytes or cycle is None or (cycle.more_body and not cycle.body)
         waiting = waits_for_peer or cycle.response_complete
         self._stalled_for = self._stalled_for + elapsed if waiting and seen == self._last_seen else 0

@@ -7,6 +7,8 @@ from quantwire_protocol.errors import TooLargeError, UnavailableError
 
 MAX_WAITING = 256
 MAX_WAIT_SECONDS = 2.0
+SMALL_CALL_BYTES = 4 << 20
+_SMALL_CALLS_AT_LEAST = 8
 
 
 class Ticket:
@@ -30,7 +32,8 @@ class Ticket:
                 f"is {budget.limit}; send it in smaller pieces"
             )
         more = min(self.used + expected, budget.limit) - self.held
-        if budget.held + more > budget.limit or (budget.waiting and not self.held):
+        is_full = budget.held + more > budget.limit or (budget.waiting and not self.held)
+        if is_full and not budget.has_reserve_for(self.held + more, more):
             return budget.enqueue(self, more)
         budget.held += more
         self.held += more
@@ -47,10 +50,16 @@ class Ticket:
 class Budget:
     """For use on the event loop alone."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, reserve: int = 0) -> None:
+        """`reserve` is beyond the limit, and for small calls alone: large ones can neither take it nor go first."""
         self.limit = limit
+        self._reserve = reserve
         self.held = 0
         self.waiting: deque[tuple[Ticket, int, asyncio.Future[None]]] = deque()
+
+    def has_reserve_for(self, call_bytes: int, more: int) -> bool:
+        is_small = call_bytes <= min(self._reserve // _SMALL_CALLS_AT_LEAST, SMALL_CALL_BYTES)
+        return is_small and self.held + more <= self.limit + self._reserve
 
     def enqueue(self, ticket: Ticket, size: int) -> "asyncio.Future[None]":
         # If all that is held belongs to calls that wait for more, none of it will ever come free.

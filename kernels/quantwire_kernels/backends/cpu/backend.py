@@ -1,14 +1,17 @@
 """Loads plans for the vector machine, and shares large passes among threads."""
 
+import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numba
 import numpy as np
 from numba.core.registry import cpu_target
 
-from quantwire_kernels.backends import reference
-from quantwire_kernels.backends.base import Backend, Program
+from quantwire_kernels import container
+from quantwire_kernels.backends.base import Backend, Filled, Task, Work, reference_bytes
 from quantwire_kernels.backends.cpu import encoding, entry
 from quantwire_kernels.plan import Pass, Plan
 from quantwire_protocol.tensor import Bytes
@@ -17,69 +20,99 @@ ELEMENTS_PER_THREAD = 256 << 10
 """Waking a thread takes about as long as working through this many elements."""
 _PATIENCE = 20_000  # About 0.1 ms: a helper's last share usually ends sooner than a sleeper would wake.
 _CACHE_LINE = 64
+_SERIAL_TORCH_ELEMENTS = 1024
+_REFERENCE = "quantwire_kernels.backends.reference"
 _NOTHING = np.empty(0, np.uint8)
 
-_Run = Callable[[list[Bytes], list[int]], None]
+_Launcher = Callable[[list[Bytes], list[int]], object]
+"""Takes a plan's spaces, and their addresses."""
 
 
 class CpuBackend(Backend):
     name = "cpu"
     operand_dtypes = frozenset({"float32"})
 
-    def __init__(self, threads: int = numba.config.NUMBA_NUM_THREADS) -> None:
+    def __init__(self, threads: int | None = None) -> None:
         triple, _, features = cpu_target.target_context.codegen().magic_tuple()
         if triple.startswith("x86") and "+f16c" not in features:
             raise RuntimeError("this CPU target lacks the F16C instructions")
         self._run_pass, self._address_of = entry.build()
-        self._threads = threads
-        self._pool = ThreadPoolExecutor(max(threads - 1, 1), "quantwire-kernel")
+        self._threads = threads or min(numba.config.NUMBA_NUM_THREADS, container.cores())
+        self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def allocate(self, size: int) -> Bytes:
+        if not size:
+            return _NOTHING
         # NumPy asks for huge pages, which torch does not; a vector that straddles cache lines costs double.
         spare = np.empty(size + _CACHE_LINE, np.uint8)
         start = -self._address_of(spare) % _CACHE_LINE
         return spare[start : start + size]
 
-    def working_bytes(self, step: Pass) -> int:
-        if step.work != "float32":
-            return reference.working_bytes(step)
-        return encoding.encode(step)[1] * self._threads_for(step)
+    def working_bytes(self, pass_: Pass) -> int:
+        if pass_.work != "float32":
+            return reference_bytes(pass_)
+        return encoding.encode(pass_).workspace_bytes * self._threads_for(pass_)
 
-    def load(self, plan: Plan) -> Program:
-        runs = [self._runner(step) for step in plan.passes]
-        allocate, address_of = self.allocate, self._address_of
+    def nanoseconds(self, pass_: Pass) -> int:
+        tuned = pass_.rows * (pass_.width + 64) * (1 + len(pass_.code) // 2) // 10
+        return tuned if pass_.work == "float32" else 30 * tuned
 
-        def program(inputs: Sequence[Bytes]) -> Bytes:
-            outputs = allocate(plan.output_bytes)
-            spaces = [outputs, allocate(plan.scratch_bytes) if plan.scratch_bytes else _NOTHING, *inputs]
+    def must_compile(self, plan: Plan) -> bool:
+        """Importing torch takes as long as a compile."""
+        return _REFERENCE not in sys.modules and any(pass_.work != "float32" for pass_ in plan.passes)
+
+    def execute(self, tasks: Sequence[Task]) -> Work[list[Filled]]:
+        allocate, filled = self.allocate, []
+        for program, inputs, into in tasks:
+            plan = program.plan
+            main = into if isinstance(into, np.ndarray) else allocate(plan.main_bytes)
+            further = allocate(plan.further_bytes)
+            spaces = [main, further, allocate(plan.scratch_bytes), *inputs]
             for buffer in plan.zeroed:
                 spaces[buffer.space][buffer.offset : buffer.stop] = 0
-            addresses = [*map(address_of, spaces), *entry.COUNTERS]
-            for run in runs:
-                run(spaces, addresses)
-            return outputs
+            addresses = [*map(self._address_of, spaces), *entry.COUNTERS]
+            for launch in program.launchers:
+                yield None
+                launch(spaces, addresses)
+            filled.append(Filled(main, further))
+        return filled
 
-        return program
+    def launcher(self, pass_: Pass) -> _Launcher:
+        if pass_.work != "float32":
+            return self._through_torch(pass_)
+        encoded, helpers, run_pass = encoding.encode(pass_).records, self._threads_for(pass_) - 1, self._run_pass
+        if helpers:
+            return partial(self._run_together, encoded, helpers)
+        return lambda _, addresses: run_pass(encoded, np.array(addresses), 0)
 
-    def _threads_for(self, step: Pass) -> int:
-        return max(1, min(self._threads, step.rows * step.width // ELEMENTS_PER_THREAD))
+    def _threads_for(self, pass_: Pass) -> int:
+        return max(1, min(self._threads, pass_.rows * pass_.width // ELEMENTS_PER_THREAD))
 
-    def _runner(self, step: Pass) -> _Run:
-        if step.work != "float32":
-            return lambda spaces, _: reference.run_pass(step, [reference.wrap(space) for space in spaces])
-        encoded, helpers = encoding.encode(step)[0], range(self._threads_for(step) - 1)
-        run_pass, submit = self._run_pass, self._pool.submit
+    def _pool(self) -> ThreadPoolExecutor:
+        """One for each process, since a fork leaves the threads behind."""
+        if (process := os.getpid()) not in self._pools:
+            self._pools.setdefault(process, ThreadPoolExecutor(max(self._threads - 1, 1), "quantwire-kernel"))
+        return self._pools[process]
 
-        def together(_: list[Bytes], addresses: list[int]) -> None:
-            shared = np.array(addresses)
-            futures = [submit(run_pass, encoded, shared, 0) for _ in helpers]
-            done = False
-            try:
-                done = run_pass(encoded, shared, _PATIENCE)
-            finally:
-                # A helper that has not started has nothing left to do; the rest may still write to the buffers.
-                for future in futures:
-                    if not future.cancel() and not done:
-                        future.result()
+    def _run_together(self, encoded: Bytes, helpers: int, _: list[Bytes], addresses: list[int]) -> None:
+        shared, pool = np.array(addresses), self._pool()
+        futures = [pool.submit(self._run_pass, encoded, shared, 0) for _ in range(helpers)]
+        done = False
+        try:
+            done = self._run_pass(encoded, shared, _PATIENCE)
+        finally:
+            # A helper that has not started has nothing left to do; the rest may still write to the buffers.
+            for future in futures:
+                if not future.cancel() and not done:
+                    future.result()
 
-        return together if helpers else lambda _, addresses: run_pass(encoded, np.array(addresses), 0)
+    def _through_torch(self, pass_: Pass) -> _Launcher:
+        from quantwire_kernels.backends import reference
+
+        def run(spaces: list[Bytes], _: list[int]) -> None:
+            reference.run_pass(pass_, [reference.as_torch(space) for space in spaces])
+
+        if pass_.rows * pass_.width <= _SERIAL_TORCH_ELEMENTS:
+            return run
+        # After a fork, OpenMP hangs on the thread that used it before, and works on any new one.
+        return lambda spaces, addresses: self._pool().submit(run, spaces, addresses).result()

@@ -1,11 +1,18 @@
-"""A pass as the records that the kernel reads, with its tile sizes chosen."""
+"""A pass as the records that the kernel reads, with its tile sizes and its workspace laid out.
 
-from typing import Any
+The records form segments, each of which starts with a load. A segment is either a run of opcodes that ends in a
+store, or a reduction of the rows that the load points to, followed by a record for each thing that it stores.
+"""
+
+from enum import IntEnum, auto
+from itertools import accumulate
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 
-from quantwire_kernels.backends.cpu.machine import LANES, OPCODES
-from quantwire_kernels.plan import ARITHMETIC, BLOCK_REDUCTIONS, NORMS, SCRATCH, Access, Buffer, Instruction, Pass
+from quantwire_kernels.backends.cpu.machine import LANES, SLOT, Opcode
+from quantwire_kernels.backends.cpu.reductions import Reduction
+from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, Access, Buffer, Instruction, Pass, Primitive, RowTerm
 from quantwire_protocol.dtypes import BITS, LIMITS
 
 TILE = 2048
@@ -14,171 +21,197 @@ PIECE = 16384
 """The longest stretch for which operands are laid out at once."""
 SPARE = 2 * TILE + 256
 """Room for a copy of a tile of short rows."""
+STAGE_BYTES = 8 * LANES
 SHARE_BYTES = 256 << 10
 """How much work a thread takes at a time."""
 PREFETCH_FROM_BYTES = 2 << 20
 """The machine's branches leave the CPU little room to run ahead, so a source beyond the near caches is prefetched."""
 STREAM_FROM_BYTES = 24 << 20
 """A result that the last-level cache could not hold anyway is written past it."""
-
-# What a step's address is.
-MEMORY, WORKSPACE, STAGING, NUMBER, STATUS, PER_ROW, PER_BLOCK, PER_ELEMENT = range(8)
-# Steps from here on are reductions, not opcodes; each is followed by records for what it stores.
-NORM, FIT, RANGE, RESULT = 100, 110, 111, 112
-
-_MAX_TERMS = 16
+_MAX_TERMS = 8
 
 
-def _record(integers: str, *others: Any) -> np.dtype[Any]:
+class Place(IntEnum):
+    """What a record's address is."""
+
+    MEMORY = auto()
+    """It moves along with the elements, as does HELD."""
+    HELD = auto()
+    STAGING = auto()
+    NUMBER = auto()
+    FIXED = auto()
+    PER_ROW = auto()
+    PER_BLOCK = auto()
+    PER_ELEMENT = auto()
+
+
+def _layout(integers: str, *others: Any) -> np.dtype[Any]:
     return np.dtype([*((name, np.int64) for name in integers.split()), *others], align=True)
 
 
-HEAD = _record(
-    "rows width block tile_rows tile_width piece tiles tiles_per_share "
-    "steps buffers held groups odd_nibble prefetches streams"
+HEAD = _layout(
+    "rows width block band_rows band_period tile_rows tile_width piece tiles tiles_per_share "
+    "records buffers groups odd_nibble prefetches streams "
+    "staging_at stats_at spare_at held_at operands_at slots_at laid_out_at workspace_bytes"
 )
-STEP = _record(
-    "opcode place space offset bits stride row_stride term_count results buffer",
-    ("terms", np.int64, (_MAX_TERMS, 4)),
+RECORD = _layout(
+    "opcode number_opcode place space offset bits stride row_stride term_count buffer segment_length reduction",
+    ("terms", np.int64, (_MAX_TERMS, len(RowTerm._fields))),
     ("number", np.float32),
     ("least", np.float32),
 )
-"""`row_stride` is set where the terms come to `row * row_stride`."""
+"""`row_stride` is set where the terms come to `row * row_stride`. `number_opcode` serves where one value does."""
+
+_Fields = dict[str, Any]
+_HELD_ROWS: _Fields = {"place": Place.HELD}
 
 
-class _Steps:
-    def __init__(self) -> None:
-        self.records: list[dict[str, object]] = []
-        self.buffers = 0
-
-    def add(self, opcode: int, place: int, **fields: object) -> None:
-        self.records.append({"opcode": opcode, "place": place, **fields})
-
-    def transfer(self, verb: str, dtype: str, place: int, buffer: Buffer | None = None) -> None:
-        space, offset = buffer[:2] if buffer else (SCRATCH, 0)
-        self.add(OPCODES[f"{verb} {dtype}"], place, space=space, offset=offset, bits=BITS[dtype])
-
-    def access(self, opcode: int, access: Access, place: int | None = None) -> None:
-        terms = np.zeros((_MAX_TERMS, 4), np.int64)
-        terms[: len(access.terms)] = np.reshape(access.terms, (-1, 4))
-        by_kind = {"row": PER_ROW, "block": PER_BLOCK, "element": PER_ELEMENT}[access.per]
-        self.add(
-            opcode,
-            place or by_kind,
-            space=access.buffer.space,
-            offset=access.buffer.offset,
-            stride=access.stride,
-            row_stride=access.terms[0].stride if [term[:3] for term in access.terms] == [(1, 0, 1)] else 0,
-            term_count=len(access.terms),
-            terms=terms,
-            buffer=self.buffers,
-        )
-        self.buffers += opcode != RESULT and place is None
-
-    def instruction(self, instruction: Instruction) -> None:
-        kind, operands, number, dtype = instruction
-        if kind in ARITHMETIC and operands:
-            self.access(OPCODES[kind], operands[0])
-        elif kind in ARITHMETIC:
-            self.add(OPCODES[f"{kind} number"], NUMBER, number=number)
-        elif kind == "rint":
-            self.add(OPCODES[kind], NUMBER)
-        elif kind == "check":
-            self.access(OPCODES[kind], operands[0], STATUS)
-        elif dtype != "float64":  # Every float32 is a float64 already.
-            self.transfer("store", dtype, STAGING)
-            self.transfer("load", dtype, STAGING)
-
-    def reduction(self, instruction: Instruction) -> None:
-        kind, operands, number, dtype = instruction
-        if kind in NORMS:
-            self.add(NORM + NORMS.index(kind), NUMBER, number=number, results=len(operands))
-        elif kind == "fit":
-            least, most = LIMITS[dtype]
-            self.add(FIT, NUMBER, number=most, least=least if operands[1:] else 0, results=len(operands))
-        else:
-            (pair,) = operands
-            operands = (pair, pair._replace(buffer=pair.buffer._replace(offset=pair.buffer.offset + 4)))
-            self.add(RANGE, NUMBER, results=2)
-        for operand in operands:
-            self.access(RESULT, operand)
+def _at(buffer: Buffer, place: Place) -> _Fields:
+    return {"place": place, "space": buffer.space, "offset": buffer.offset}
 
 
-def _assemble(step: Pass) -> _Steps:
-    """Cuts the code at each reduction into runs of opcodes, each from a load to a store."""
-    steps = _Steps()
-    origin: tuple[str, int, Buffer | None] = (step.source.dtype, MEMORY, step.source)
-    run: list[Instruction] = []
-
-    def close_run(dtype: str, place: int, buffer: Buffer | None) -> None:
-        steps.transfer("load", *origin)
-        for instruction in run:
-            steps.instruction(instruction)
-        steps.transfer("store", dtype, place, buffer)
-        run.clear()
-
-    for instruction in step.code:
-        if instruction.kind not in NORMS + BLOCK_REDUCTIONS:
-            run.append(instruction)
-            continue
-        if run or origin[0] != "float32":
-            close_run("float32", WORKSPACE, None)
-            origin = ("float32", WORKSPACE, None)
-        # The record before a reduction says where its rows are.
-        steps.transfer("load", *origin)
-        steps.reduction(instruction)
-        if instruction.kind in NORMS:
-            origin = ("float32", WORKSPACE, None)
-    if step.sink:
-        close_run(step.sink.dtype, MEMORY, step.sink)
-    return steps
+def _transfer(verb: str, dtype: str, where: _Fields) -> _Fields:
+    return {"opcode": Opcode[f"{verb}_{dtype}".upper()], "bits": BITS[dtype], **where}
 
 
-def tile_shape(step: Pass) -> tuple[int, int]:
+def _indexed(access: Access) -> _Fields:
+    terms = np.zeros(RECORD["terms"].shape, np.int64)
+    terms[: len(access.terms)] = np.reshape(access.terms, (-1, len(RowTerm._fields)))
+    is_linear = len(access.terms) == 1 and access.terms[0] == RowTerm(1, 0, 1, access.terms[0].stride)
+    return _at(access.buffer, Place[f"PER_{access.per.upper()}"]) | {
+        "stride": access.stride,
+        "row_stride": access.terms[0].stride if is_linear else 0,
+        "term_count": len(access.terms),
+        "terms": terms,
+    }
+
+
+class _Assembler:
+    def __init__(self, source: Buffer) -> None:
+        self.records: list[_Fields] = []
+        self.operand_buffers = 0
+        self._load = _transfer("load", source.dtype, _at(source, Place.MEMORY))
+        self._run: list[_Fields] = []
+
+    def add(self, instruction: Instruction) -> None:
+        primitive, operands, number, dtype = instruction
+        match primitive:
+            case Primitive.ADD | Primitive.SUB | Primitive.MUL | Primitive.DIV:
+                self._arithmetic(instruction)
+            case Primitive.RINT:
+                self._run.append({"opcode": Opcode.RINT, "place": Place.NUMBER})
+            case Primitive.CAST:
+                if dtype != "float64":  # Every float32 is a float64 already.
+                    self._run += [_transfer(verb, dtype, {"place": Place.STAGING}) for verb in ("store", "load")]
+            case Primitive.LOOKUP | Primitive.FLAG_NAN:
+                self._run.append({"opcode": Opcode[primitive.name], **_at(operands[0].buffer, Place.FIXED)})
+            case Primitive.CENTER | Primitive.RMS | Primitive.L2:
+                self._reduce(primitive, operands, number=number)
+                self._load = _transfer("load", "float32", _HELD_ROWS)
+            case Primitive.FIT:
+                least, most = LIMITS[dtype]
+                self._reduce(primitive, operands, number=most, least=least if operands[1:] else 0)
+            case Primitive.EXTENT:
+                (low,) = operands
+                self._reduce(primitive, (low, low._replace(buffer=low.buffer._replace(offset=low.buffer.offset + 4))))
+            case Primitive.COLUMN_BOUNDS:
+                self._reduce(primitive, operands)
+            case _:
+                assert_never(primitive)
+
+    def store(self, dtype: str, where: _Fields) -> None:
+        self._segment(self._load, [*self._run, _transfer("store", dtype, where)])
+        self._run = []
+
+    def _arithmetic(self, instruction: Instruction) -> None:
+        name = instruction.primitive.name
+        by_number = Opcode[f"{name}_NUMBER"]
+        if not instruction.operands:
+            self._run.append({"opcode": by_number, "place": Place.NUMBER, "number": instruction.number})
+            return
+        opcodes = {"opcode": Opcode[name], "number_opcode": by_number}
+        self._run.append({**opcodes, "buffer": self.operand_buffers, **_indexed(instruction.operands[0])})
+        self.operand_buffers += 1
+
+    def _reduce(self, primitive: Primitive, results: tuple[Access, ...], **numbers: float) -> None:
+        if self._run or self._load["opcode"] is not Opcode.LOAD_FLOAT32:
+            self.store("float32", _HELD_ROWS)
+            self._load = _transfer("load", "float32", _HELD_ROWS)
+        self._segment({**self._load, "reduction": Reduction[primitive.name], **numbers}, [*map(_indexed, results)])
+
+    def _segment(self, load: _Fields, rest: list[_Fields]) -> None:
+        self.records += [{**load, "segment_length": 1 + len(rest)}, *rest]
+
+
+def tile_shape(pass_: Pass) -> tuple[int, int]:
     """Several whole rows, or part of one. A reduction's rows and blocks are never cut."""
-    kinds = {instruction.kind for instruction in step.code}
-    if step.width <= TILE // 2:
-        return min(TILE // step.width, step.rows), step.width
-    if kinds.intersection(NORMS):
-        return 1, step.width
-    if kinds.intersection(BLOCK_REDUCTIONS):
-        return 1, min(step.width, step.block * max(1, 2 * TILE // step.block))
-    return 1, min(step.width, PIECE)
+    if pass_.width <= TILE // 2:
+        return min(TILE // pass_.width, pass_.rows), pass_.width
+    if pass_.primitives & NORMS:
+        return 1, pass_.width
+    if pass_.primitives & BLOCK_REDUCTIONS:
+        return 1, min(pass_.width, pass_.block * max(1, 2 * TILE // pass_.block))
+    return 1, min(pass_.width, TILE if pass_.bands else PIECE)
 
 
 def _padded(elements: int) -> int:
     return elements + -elements % LANES + LANES
 
 
-def encode(step: Pass) -> tuple[np.ndarray, int]:
-    """The pass as a head and its steps, in one array; and the bytes of workspace that a thread needs for it."""
-    steps = _assemble(step)
-    tile_rows, tile_width = tile_shape(step)
-    elements = tile_rows * tile_width
-    block = min(step.block, step.width)
-    places = {record["place"] for record in steps.records}
-    in_blocks = any(r["place"] == PER_BLOCK and r["opcode"] != RESULT for r in steps.records) and block < step.width
-    tiles = -(-step.rows // tile_rows) * -(-step.width // tile_width)
+def _workspace(head: _Fields, held: int) -> _Fields:
+    """Where each part of a thread's own memory starts, and how much there is."""
+    sizes = {
+        "staging": 3 * STAGE_BYTES,
+        "stats": 2 * 4 * head["groups"],
+        "spare": 4 * SPARE,
+        "held": 4 * held,
+        "operands": 4 * head["piece"] * head["buffers"],
+        "slots": SLOT.itemsize * head["records"],
+        "laid_out": 8 * head["buffers"],
+    }
+    *starts, total = accumulate(sizes.values(), initial=0)
+    return {f"{name}_at": start for name, start in zip(sizes, starts, strict=True)} | {"workspace_bytes": total}
+
+
+class Encoded(NamedTuple):
+    records: np.ndarray
+    """The head, then the records."""
+    workspace_bytes: int
+
+
+def encode(pass_: Pass) -> Encoded:
+    assembler = _Assembler(pass_.source)
+    for instruction in pass_.code:
+        assembler.add(instruction)
+    if pass_.sink:
+        assembler.store(pass_.sink.dtype, _at(pass_.sink, Place.MEMORY))
+    records, bands, sink = assembler.records, pass_.bands, pass_.sink
+    tile_rows, tile_width = tile_shape(pass_)
+    elements, block = tile_rows * tile_width, min(pass_.block, pass_.width)
+    in_blocks = block < pass_.width and any(each["place"] is Place.PER_BLOCK and "opcode" in each for each in records)
     head = {
-        "rows": step.rows,
-        "width": step.width,
+        "rows": pass_.rows,
+        "width": pass_.width,
         "block": block,
+        "band_rows": min(bands.rows, bands.period) if bands else 0,
+        "band_period": bands.period if bands else 0,
         "tile_rows": tile_rows,
         "tile_width": tile_width,
         "piece": _padded(min(elements, 2 * TILE if in_blocks else PIECE)),
-        "tiles": tiles,
-        "tiles_per_share": max(1, SHARE_BYTES // 4 // elements),
-        "steps": len(steps.records),
-        "buffers": steps.buffers,
-        "held": _padded(elements) if WORKSPACE in places else 0,
-        "groups": _padded(tile_rows * -(-tile_width // block)),
-        "prefetches": step.source.stop - step.source.offset >= PREFETCH_FROM_BYTES,
-        "streams": bool(step.sink and step.sink.stop - step.sink.offset >= STREAM_FROM_BYTES),
-        "odd_nibble": int(bool(step.sink and BITS[step.sink.dtype] == 4 and step.sink.length % 2)),
+        "tiles": (bands.within(pass_.rows) if bands else -(-pass_.rows // tile_rows)) * -(-pass_.width // tile_width),
+        "tiles_per_share": max(1, SHARE_BYTES // 4 // (bands.rows * tile_width if bands else elements)),
+        "records": len(records),
+        "buffers": assembler.operand_buffers,
+        "groups": _padded(tile_width if bands else tile_rows * -(-tile_width // block)),
+        "prefetches": pass_.source.stop - pass_.source.offset >= PREFETCH_FROM_BYTES,
+        "streams": bool(sink and sink.stop - sink.offset >= STREAM_FROM_BYTES),
+        "odd_nibble": bool(sink and BITS[sink.dtype] == 4 and sink.length % 2),
     }
-    encoded = np.zeros(HEAD.itemsize + STEP.itemsize * len(steps.records), np.uint8)
+    holds_rows = pass_.primitives & NORMS or any(each["place"] is Place.HELD for each in records)
+    head |= _workspace(head, _padded(elements) if holds_rows else 0)
+    encoded = np.zeros(HEAD.itemsize + RECORD.itemsize * len(records), np.uint8)
     encoded[: HEAD.itemsize].view(HEAD)[0] = tuple(head[name] for name in HEAD.names or ())
-    for record, fields in zip(encoded[HEAD.itemsize :].view(STEP), steps.records, strict=True):
+    for record, fields in zip(encoded[HEAD.itemsize :].view(RECORD), records, strict=True):
         for name, value in fields.items():
             record[name] = value
-    return encoded, 4 * (head["piece"] * steps.buffers + head["held"] + 2 * head["groups"] + SPARE)
+    return Encoded(encoded, head["workspace_bytes"])

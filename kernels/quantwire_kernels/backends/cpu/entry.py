@@ -9,12 +9,12 @@ import numpy as np
 from numba import carray, njit, types
 
 from quantwire_kernels import plan
-from quantwire_kernels.backends.cpu.encoding import HEAD, SPARE, STEP
+from quantwire_kernels.backends.cpu.encoding import HEAD, RECORD
 from quantwire_kernels.backends.cpu.machine import SLOT
 from quantwire_kernels.backends.cpu.simd import add_atomically, address_of, finish_stores, pointer
-from quantwire_kernels.backends.cpu.tiles import STAGE_BYTES, Workspace, run_tiles
+from quantwire_kernels.backends.cpu.tiles import Workspace, run_bands, run_tiles
 
-_HEAD_BYTES, _SLOT_BYTES = HEAD.itemsize, SLOT.itemsize
+_HEAD_BYTES = HEAD.itemsize
 COUNTERS = (0, 0)
 """These follow the addresses of a plan's spaces: the tiles taken, and the tiles done."""
 
@@ -23,15 +23,15 @@ def _entry_point(digest: str) -> Any:
     def run_pass(encoded: Any, spaces: Any, patience: int) -> bool:
         """Returns whether the whole pass is done, after checking on the other threads `patience` times."""
         head = carray(pointer(address_of(encoded), HEAD), 1)[0]
-        steps = carray(pointer(address_of(encoded) + _HEAD_BYTES, STEP), head.steps)
-        floats = 3 * STAGE_BYTES // 4 + 2 * head.groups + SPARE + head.held + head.buffers * head.piece
-        memory = np.empty(64 + 4 * floats + _SLOT_BYTES * head.steps + 8 * head.buffers, np.uint8)
+        records = carray(pointer(address_of(encoded) + _HEAD_BYTES, RECORD), head.records)
+        memory = np.empty(64 + head.workspace_bytes, np.uint8)
         base = (address_of(memory) + 63) & -64
-        stats = carray(pointer(base + 3 * STAGE_BYTES, np.float32), (2, head.groups))
-        spare = base + 3 * STAGE_BYTES + 8 * head.groups
-        workspace = Workspace(base, spare, spare + 4 * SPARE, spare + 4 * (SPARE + head.held))
-        slots = carray(pointer(base + 4 * floats, SLOT), head.steps)
-        laid_out = carray(pointer(base + 4 * floats + _SLOT_BYTES * head.steps, np.int64), head.buffers)
+        workspace = Workspace(
+            base + head.staging_at, base + head.spare_at, base + head.held_at, base + head.operands_at
+        )
+        stats = carray(pointer(base + head.stats_at, np.float32), (2, head.groups))
+        slots = carray(pointer(base + head.slots_at, SLOT), head.records)
+        laid_out = carray(pointer(base + head.laid_out_at, np.int64), head.buffers)
         laid_out[:] = -1
         taken = address_of(spaces) + 8 * (len(spaces) - 2)
         mine = 0
@@ -40,7 +40,10 @@ def _entry_point(digest: str) -> Any:
             if start >= head.tiles:
                 break
             stop = min(start + head.tiles_per_share, head.tiles)
-            run_tiles(head, steps, slots, spaces, workspace, stats, laid_out, start, stop)
+            if head.band_rows:
+                run_bands(head, records, slots, spaces, workspace, stats, laid_out, start, stop)
+            else:
+                run_tiles(head, records, slots, spaces, workspace, stats, laid_out, start, stop)
             mine += stop - start
         finish_stores()
         memory[0] = len(digest)  # A use of each: Numba frees an array at its last, and keys on what is used.
@@ -56,9 +59,21 @@ def _cached(function: Any, signature: Any) -> Any:
     dispatcher = njit(nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError):  # No folder is writable, so every start compiles.
         dispatcher.enable_caching()
-    dispatcher.compile(signature)
+    try:
+        dispatcher.compile(signature)
+    except Exception:
+        if not dispatcher.signatures:  # Otherwise only saving it failed, as on a full disk.
+            return _compiled_afresh(dispatcher, function, signature)
     dispatcher.disable_compile()
     return dispatcher
+
+
+def _compiled_afresh(dispatcher: Any, function: Any, signature: Any) -> Any:
+    """For a damaged cache. This mends it, if the disk allows."""
+    with suppress(OSError):
+        dispatcher.recompile()  # Empties the cache's index.
+        dispatcher.compile(signature)
+    return dispatcher if dispatcher.signatures else njit(signature, nogil=True, error_model="numpy")(function)
 
 
 def build() -> tuple[Any, Any]:

@@ -4,6 +4,7 @@
 compiled for it would, and none is ever compiled.
 """
 
+from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from quantwire_kernels.backends.cpu.simd import (
     compiled,
     convert,
     from_half,
+    gather,
     inlined,
     lane_numbers,
     load,
@@ -25,37 +27,61 @@ from quantwire_kernels.backends.cpu.simd import (
     store_past_cache,
     to_half,
 )
-from quantwire_kernels.plan import ARITHMETIC
 
 LANES = 128
 _HALF = LANES // 2
 
-_STORED = ("float32", "float64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn")
-_STORED += ("int16", "uint16", "int8", "uint8", "int4", "uint4")  # type: ignore[assignment]
-_NAMES = [
-    *ARITHMETIC,
-    *(f"{kind} number" for kind in ARITHMETIC),
-    "rint",
-    "check",
-    *(f"load {dtype}" for dtype in (*_STORED, "int32", "float8_e8m0fnu")),
-    *(f"store {dtype}" for dtype in _STORED),
-]
-OPCODES = {name: opcode for opcode, name in enumerate(_NAMES)}
 
-ADD, SUB, MUL, DIV, ADD_NUMBER, SUB_NUMBER, MUL_NUMBER, DIV_NUMBER, RINT, CHECK = range(10)
-LOAD_F32, LOAD_F64, LOAD_F16, LOAD_BF16, LOAD_E4M3, LOAD_E5M2, LOAD_E2M1 = range(10, 17)
-LOAD_I16, LOAD_U16, LOAD_I8, LOAD_U8, LOAD_I4, LOAD_U4, LOAD_I32, LOAD_E8M0 = range(17, 25)
-STORE_F32, STORE_F64, STORE_F16, STORE_BF16, STORE_E4M3, STORE_E5M2, STORE_E2M1 = range(25, 32)
-STORE_I16, STORE_U16, STORE_I8, STORE_U8, STORE_I4, STORE_U4 = range(32, 38)
+class Opcode(IntEnum):
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    ADD_NUMBER = auto()
+    SUB_NUMBER = auto()
+    MUL_NUMBER = auto()
+    DIV_NUMBER = auto()
+    RINT = auto()
+    LOOKUP = auto()
+    FLAG_NAN = auto()
+    LOAD_FLOAT32 = auto()
+    LOAD_FLOAT64 = auto()
+    LOAD_FLOAT16 = auto()
+    LOAD_BFLOAT16 = auto()
+    LOAD_FLOAT8_E4M3FN = auto()
+    LOAD_FLOAT8_E5M2 = auto()
+    LOAD_FLOAT4_E2M1FN = auto()
+    LOAD_INT16 = auto()
+    LOAD_UINT16 = auto()
+    LOAD_INT8 = auto()
+    LOAD_UINT8 = auto()
+    LOAD_INT4 = auto()
+    LOAD_UINT4 = auto()
+    LOAD_INT32 = auto()
+    LOAD_FLOAT8_E8M0FNU = auto()
+    STORE_FLOAT32 = auto()
+    STORE_FLOAT64 = auto()
+    STORE_FLOAT16 = auto()
+    STORE_BFLOAT16 = auto()
+    STORE_FLOAT8_E4M3FN = auto()
+    STORE_FLOAT8_E5M2 = auto()
+    STORE_FLOAT4_E2M1FN = auto()
+    STORE_INT16 = auto()
+    STORE_UINT16 = auto()
+    STORE_INT8 = auto()
+    STORE_UINT8 = auto()
+    STORE_INT4 = auto()
+    STORE_UINT4 = auto()
 
-SLOT = np.dtype([("opcode", np.int32), ("step", np.int32), ("address", np.int64)], align=True)
-"""An opcode works on the memory at `address`, which moves on by `step` bytes with each vector."""
+
+SLOT = np.dtype([("opcode", np.int32), ("advance", np.int32), ("address", np.int64)], align=True)
+"""An opcode works on the memory at `address`, which moves on by `advance` bytes with each vector."""
 
 
 class Hints(NamedTuple):
     ahead: int
-    """Where to prefetch, `step` bytes with each vector."""
-    step: int
+    """Where to prefetch, `advance` bytes with each vector."""
+    advance: int
     streams: bool
     """Whether the last store goes past the cache."""
 
@@ -74,86 +100,88 @@ def run(slots: Any, start: int, stop: int, elements: int, hints: Hints) -> None:
     last = np.uint64(stop - 1)
     v = splat(np.float32(0), LANES)
     for vector in range((elements + LANES - 1) // LANES):
-        for line in range(0, hints.step, 64):
-            prefetch(hints.ahead + vector * hints.step + line)
+        for line in range(0, hints.advance, 64):
+            prefetch(hints.ahead + vector * hints.advance + line)
         for index in range(np.uint64(start), np.uint64(stop)):
             slot = slots[index]
             opcode, past_cache = slot.opcode, hints.streams and index == last
-            at = slot.address + vector * slot.step
-            if opcode == ADD:
+            at = slot.address + vector * slot.advance
+            if opcode == Opcode.ADD:
                 v = v + load(at, np.float32, LANES)
-            elif opcode == SUB:
+            elif opcode == Opcode.SUB:
                 v = v - load(at, np.float32, LANES)
-            elif opcode == MUL:
+            elif opcode == Opcode.MUL:
                 v = v * load(at, np.float32, LANES)
-            elif opcode == DIV:
+            elif opcode == Opcode.DIV:
                 v = v / load(at, np.float32, LANES)
-            elif opcode == ADD_NUMBER:
+            elif opcode == Opcode.ADD_NUMBER:
                 v = v + pointer(at, np.float32)[0]
-            elif opcode == SUB_NUMBER:
+            elif opcode == Opcode.SUB_NUMBER:
                 v = v - pointer(at, np.float32)[0]
-            elif opcode == MUL_NUMBER:
+            elif opcode == Opcode.MUL_NUMBER:
                 v = v * pointer(at, np.float32)[0]
-            elif opcode == DIV_NUMBER:
+            elif opcode == Opcode.DIV_NUMBER:
                 v = v / pointer(at, np.float32)[0]
-            elif opcode == RINT:
+            elif opcode == Opcode.RINT:
                 v = rint(v)
-            elif opcode == CHECK:
+            elif opcode == Opcode.LOOKUP:
+                v = gather(at, convert(v, np.int64))
+            elif opcode == Opcode.FLAG_NAN:
                 if any_lane(v != v) and any_lane((v != v) & (lane_numbers(LANES) < elements - vector * LANES)):
                     pointer(at, np.int32)[0] = 1
-            elif opcode == LOAD_F32:
+            elif opcode == Opcode.LOAD_FLOAT32:
                 v = load(at, np.float32, LANES)
-            elif opcode == LOAD_F64:
+            elif opcode == Opcode.LOAD_FLOAT64:
                 v = convert(load(at, np.float64, LANES), np.float32)
-            elif opcode == LOAD_F16:
+            elif opcode == Opcode.LOAD_FLOAT16:
                 v = from_half(load(at, np.uint16, LANES))
-            elif opcode == LOAD_BF16:
+            elif opcode == Opcode.LOAD_BFLOAT16:
                 v = casts.from_bfloat16(load(at, np.uint16, LANES))
-            elif opcode == LOAD_E4M3:
+            elif opcode == Opcode.LOAD_FLOAT8_E4M3FN:
                 v = casts.from_e4m3(load(at, np.uint8, LANES))
-            elif opcode == LOAD_E5M2:
+            elif opcode == Opcode.LOAD_FLOAT8_E5M2:
                 v = casts.from_e5m2(load(at, np.uint8, LANES))
-            elif opcode == LOAD_E2M1:
+            elif opcode == Opcode.LOAD_FLOAT4_E2M1FN:
                 v = casts.from_e2m1(casts.unpack(load(at, np.uint8, _HALF)))
-            elif opcode == LOAD_I16:
+            elif opcode == Opcode.LOAD_INT16:
                 v = convert(load(at, np.int16, LANES), np.float32)
-            elif opcode == LOAD_U16:
+            elif opcode == Opcode.LOAD_UINT16:
                 v = convert(load(at, np.uint16, LANES), np.float32)
-            elif opcode == LOAD_I8:
+            elif opcode == Opcode.LOAD_INT8:
                 v = convert(load(at, np.int8, LANES), np.float32)
-            elif opcode == LOAD_U8:
+            elif opcode == Opcode.LOAD_UINT8:
                 v = convert(load(at, np.uint8, LANES), np.float32)
-            elif opcode == LOAD_I4:
+            elif opcode == Opcode.LOAD_INT4:
                 v = convert((casts.unpack(load(at, np.uint8, _HALF)) ^ 8) - 8, np.float32)
-            elif opcode == LOAD_U4:
+            elif opcode == Opcode.LOAD_UINT4:
                 v = convert(casts.unpack(load(at, np.uint8, _HALF)), np.float32)
-            elif opcode == LOAD_I32:
+            elif opcode == Opcode.LOAD_INT32:
                 v = convert(load(at, np.int32, LANES), np.float32)
-            elif opcode == LOAD_E8M0:
+            elif opcode == Opcode.LOAD_FLOAT8_E8M0FNU:
                 v = casts.from_e8m0(load(at, np.uint8, LANES))
-            elif opcode == STORE_F32:
+            elif opcode == Opcode.STORE_FLOAT32:
                 _put(at, v, past_cache)
-            elif opcode == STORE_F64:
+            elif opcode == Opcode.STORE_FLOAT64:
                 _put(at, convert(v, np.float64), past_cache)
-            elif opcode == STORE_F16:
+            elif opcode == Opcode.STORE_FLOAT16:
                 _put(at, to_half(v), past_cache)
-            elif opcode == STORE_BF16:
+            elif opcode == Opcode.STORE_BFLOAT16:
                 _put(at, casts.to_bfloat16(v), past_cache)
-            elif opcode == STORE_E4M3:
+            elif opcode == Opcode.STORE_FLOAT8_E4M3FN:
                 _put(at, casts.to_float8(v, 3, -6, 448.0, 0x7F), past_cache)
-            elif opcode == STORE_E5M2:
+            elif opcode == Opcode.STORE_FLOAT8_E5M2:
                 _put(at, casts.to_float8(v, 2, -14, 57344.0, 0x7E), past_cache)
-            elif opcode == STORE_E2M1:
+            elif opcode == Opcode.STORE_FLOAT4_E2M1FN:
                 _put(at, casts.pack(casts.to_e2m1(v)), past_cache)
-            elif opcode == STORE_I16:
+            elif opcode == Opcode.STORE_INT16:
                 _put(at, convert(casts.to_integer(v, -32768.0, 32767.0), np.uint16), past_cache)
-            elif opcode == STORE_U16:
+            elif opcode == Opcode.STORE_UINT16:
                 _put(at, convert(casts.to_integer(v, 0.0, 65535.0), np.uint16), past_cache)
-            elif opcode == STORE_I8:
+            elif opcode == Opcode.STORE_INT8:
                 _put(at, convert(casts.to_integer(v, -128.0, 127.0), np.uint8), past_cache)
-            elif opcode == STORE_U8:
+            elif opcode == Opcode.STORE_UINT8:
                 _put(at, convert(casts.to_integer(v, 0.0, 255.0), np.uint8), past_cache)
-            elif opcode == STORE_I4:
+            elif opcode == Opcode.STORE_INT4:
                 _put(at, casts.pack(casts.to_integer(v, -8.0, 7.0)), past_cache)
-            elif opcode == STORE_U4:
+            elif opcode == Opcode.STORE_UINT4:
                 _put(at, casts.pack(casts.to_integer(v, 0.0, 15.0)), past_cache)

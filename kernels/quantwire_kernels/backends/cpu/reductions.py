@@ -1,5 +1,6 @@
-"""Norms and ranges of float32 rows. A row is summed in one fixed order, wherever it lies and whoever runs it."""
+"""Norms and extents of float32 rows. A row is summed in one fixed order, wherever it lies and whoever runs it."""
 
+from enum import IntEnum, auto
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,22 @@ from quantwire_kernels.backends.cpu.simd import (
     store_where,
     where,
 )
-from quantwire_kernels.plan import MIN_SCALE, NORMS, SHRINK
+from quantwire_kernels.plan import GROW, GROWABLE_MEAN, MIN_SCALE, SHRINK, VANISHING_SQUARES
 
-CENTER, RMS, L2 = range(len(NORMS))
 LONG, SHORT = 64, 16  # Four vectors in flight hide the latency of an add; a row's end goes one at a time.
 _CHUNK = 4096  # Sums move to float64 this often, so that the error does not grow with the width.
 _MAX = float(np.finfo(np.float32).max)
 _ZERO = np.float32(0)
+
+
+class Reduction(IntEnum):
+    NONE = 0
+    CENTER = auto()
+    RMS = auto()
+    L2 = auto()
+    FIT = auto()
+    EXTENT = auto()
+    COLUMN_BOUNDS = auto()
 
 
 @inlined
@@ -59,7 +69,7 @@ def _sums(row: int, width: int, pivot: Any) -> tuple[float, float]:
 def _moments(kind: int, row: int, width: int, first: Any) -> tuple[Any, float, float]:
     """A float32 pivot, the mean's distance from it, and the mean square about the mean."""
     share = 1 / width
-    if kind != CENTER:
+    if kind != Reduction.CENTER:
         return _ZERO, 0.0, _sums(row, width, _ZERO)[1] * share
     # Start from the mean of a few elements, which for a constant row is exact.
     few = min(width, LONG)
@@ -88,29 +98,34 @@ def _rescale(row: int, target: int, width: int, pivot: Any, rest: Any, by: Any, 
 @compiled
 def normalize(kind: int, source: int, target: int, rows: int, width: int, epsilon: float, stats: Any) -> None:
     """Writes normalised rows to `target`, which may be `source`. `stats` gets each row's mean and variance."""
+    floor = epsilon * epsilon if kind == Reduction.L2 else epsilon
     for index in range(rows):
         row, out = source + 4 * index * width, target + 4 * index * width
-        shrink = 1.0
+        scale = 1.0
         while True:
             first = fold_sum(load_where(lane_numbers(SHORT) < 1, row, splat(_ZERO, SHORT)), 1)
             pivot, rest, variance = _moments(kind, row, width, first)
-            if variance < np.inf or shrink != 1:
+            vanishes = variance * width + floor < VANISHING_SQUARES and abs(pivot) < GROWABLE_MEAN
+            if scale != 1 or (variance < np.inf and not vanishes):
                 break
-            shrink = SHRINK
-            _rescale(row, out, width, _ZERO, _ZERO, np.float32(SHRINK), False)
+            scale = GROW if vanishes else SHRINK
+            _rescale(row, out, width, _ZERO, _ZERO, np.float32(scale), False)
             row = out
-        if kind == L2:
-            by = max(np.sqrt(variance * width), epsilon * shrink)
+        # A row of zeros stays one, even without an epsilon.
+        if kind == Reduction.L2:
+            by = max(np.sqrt(variance * width), epsilon * scale)
+            by = 1.0 if by == 0 else by
         else:
-            by = 1 / np.sqrt(variance + epsilon * shrink * shrink)
-        _rescale(row, out, width, pivot, np.float32(rest), np.float32(by), kind == L2)
-        unshrink = 1.0 if shrink == 1 else 1 / SHRINK
-        stats[0, index] = (pivot + rest) * unshrink
-        stats[1, index] = variance * unshrink * unshrink
+            by = 1 / np.sqrt(variance + epsilon * scale * scale)
+            by = _MAX if by > _MAX else by
+        _rescale(row, out, width, pivot, np.float32(rest), np.float32(by), kind == Reduction.L2)
+        unscale = 1.0 if scale == 1 else 1 / scale
+        stats[0, index] = (pivot + rest) * unscale
+        stats[1, index] = variance * unscale * unscale
 
 
 @inlined
-def _bounds(start: int, length: int, symmetric: bool) -> tuple[Any, Any]:
+def _extent(start: int, length: int, symmetric: bool) -> tuple[Any, Any]:
     """The bits of the least and the greatest value. As integers, infinity and NaN order past all numbers."""
     low, high = splat(np.uint32(0x80000000), SHORT), splat(np.int32(0), SHORT)
     keep = 0x7FFFFFFF if symmetric else -1
@@ -132,14 +147,14 @@ def _bounds(start: int, length: int, symmetric: bool) -> tuple[Any, Any]:
 
 
 @compiled
-def ranges(source: int, rows: int, width: int, block: int, symmetric: bool, bits: Any) -> None:
+def extents(source: int, rows: int, width: int, block: int, symmetric: bool, bits: Any) -> None:
     """Fills `bits` with each block's least value (0 if symmetric) and its greatest."""
     count = 0
     for row in range(rows):
         start = 0
         while start < width:
             at = source + 4 * (row * width + start)
-            bits[0, count], bits[1, count] = _bounds(at, min(block, width - start), symmetric)
+            bits[0, count], bits[1, count] = _extent(at, min(block, width - start), symmetric)
             count += 1
             start += block
 

@@ -1,10 +1,10 @@
-"""Norms and ranges of rows shorter than a vector. The tile is transposed, so that each lane has a row of its own."""
+"""Norms and extents of rows shorter than a vector. The tile is transposed, so that each lane has a row of its own."""
 
 from typing import Any
 
 import numpy as np
 
-from quantwire_kernels.backends.cpu.reductions import CENTER, L2, SHORT
+from quantwire_kernels.backends.cpu.reductions import SHORT, Reduction
 from quantwire_kernels.backends.cpu.simd import (
     address_of,
     bits_as,
@@ -18,6 +18,7 @@ from quantwire_kernels.backends.cpu.simd import (
     root,
     splat,
     store,
+    where,
 )
 
 
@@ -55,7 +56,7 @@ def normalize(
     pitch = _transpose(spare, source, rows, width)
     for first in range(0, 4 * rows, 4 * SHORT):
         mean = squares = splat(np.float64(0), SHORT)
-        if kind == CENTER:
+        if kind == Reduction.CENTER:
             pivot = _wide(spare + first)
             for column in range(width):
                 mean = mean + (_wide(spare + first + column * pitch) - pivot)
@@ -64,8 +65,8 @@ def normalize(
             centered = _wide(spare + first + column * pitch) - mean
             squares = squares + centered * centered
         variance = squares * (1 / width)
-        spread = maximum(splat(epsilon, SHORT), root(squares)) if kind == L2 else root(variance + epsilon)
-        factor = splat(np.float64(1), SHORT) / spread
+        spread = maximum(splat(epsilon, SHORT), root(squares)) if kind == Reduction.L2 else root(variance + epsilon)
+        factor = where(spread == 0, 0, splat(np.float64(1), SHORT) / spread)
         for column in range(width):
             at = spare + first + column * pitch
             store(at, convert((_wide(at) - mean) * factor, np.float32))
@@ -75,8 +76,8 @@ def normalize(
 
 
 @compiled
-def ranges(source: int, spare: int, rows: int, width: int, symmetric: bool, stats: Any) -> None:
-    """As `reductions.ranges`, with each block taken for a row."""
+def extents(source: int, spare: int, rows: int, width: int, symmetric: bool, stats: Any) -> None:
+    """As `reductions.extents`, with each block taken for a row."""
     pitch = _transpose(spare, source, rows, width)
     for first in range(0, 4 * rows, 4 * SHORT):
         low, high = splat(np.uint32(0x80000000), SHORT), splat(np.int32(0), SHORT)

@@ -146,6 +146,22 @@ def load_where(_: Any, mask: Any, address: Any, other: Any) -> Any:
 
 
 @_intrinsic
+def gather(_: Any, address: Any, indices: Any) -> Any:
+    """The float32 values at these int64 indices from `address`."""
+    result = Vector(types.float32, indices.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        offsets = builder.mul(args[1], ir.Constant(indices.llvm, [4] * indices.lanes))
+        addresses = builder.add(_broadcast(context, builder, args[0], types.int64, indices), offsets)
+        at = builder.inttoptr(addresses, ir.VectorType(ir.FloatType().as_pointer(), indices.lanes))
+        every_lane = ir.Constant(Vector(types.boolean, indices.lanes).llvm, [1] * indices.lanes)
+        name = f"llvm.masked.gather.{result.suffix}.v{indices.lanes}p0"
+        return _call(builder, name, result.llvm, at, _INT32(1), every_lane, ir.Constant(result.llvm, ir.Undefined))
+
+    return result(types.int64, indices), emit
+
+
+@_intrinsic
 def store_where(_: Any, mask: Any, address: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         at = builder.inttoptr(args[1], vector.llvm.as_pointer())

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantwire_kernels.backends.cpu import encoding, machine, narrow, reductions
-from quantwire_kernels.backends.cpu.encoding import STEP
+from quantwire_kernels.backends.cpu import columns, encoding, machine, reductions, short_rows
+from quantwire_kernels.backends.cpu.encoding import RECORD, STAGE_BYTES, Place
 from quantwire_kernels.backends.cpu.machine import LANES, Hints
-from quantwire_kernels.backends.cpu.reductions import SHORT
+from quantwire_kernels.backends.cpu.reductions import SHORT, Reduction
 from quantwire_kernels.backends.cpu.simd import (
     address_of,
     compiled,
@@ -18,13 +18,12 @@ from quantwire_kernels.backends.cpu.simd import (
     store,
 )
 
-_STEP_BYTES = STEP.itemsize
-_NUMBER_OFFSET = STEP.fields["number"][1]  # type: ignore[index]
-STAGE_BYTES = 8 * LANES
+_RECORD_BYTES = RECORD.itemsize
+_NUMBER_OFFSET = RECORD.fields["number"][1]  # type: ignore[index]
 _PREFETCH_ELEMENTS = 2048
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     row: int
     rows: int
     column: int
@@ -42,16 +41,16 @@ class Workspace(NamedTuple):
 
 
 @inlined
-def _row_index(step: Any, row: int) -> int:
+def _row_index(record: Any, row: int) -> int:
     index = 0
-    for term in range(step.term_count):
-        inner, size, block = step.terms[term, 0], step.terms[term, 1], step.terms[term, 2]
+    for term in range(record.term_count):
+        inner, size, block = record.terms[term, 0], record.terms[term, 1], record.terms[term, 2]
         position = np.uint64(row) // np.uint64(inner) if inner > 1 else np.uint64(row)
         if size:
             position %= np.uint64(size)
         if block > 1:
             position //= np.uint64(block)
-        index += np.int64(position) * step.terms[term, 3]
+        index += np.int64(position) * record.terms[term, 3]
     return index
 
 
@@ -64,9 +63,9 @@ def _fill(target: int, count: int, value: Any) -> None:
 
 
 @compiled
-def _spread(step: Any, values: int, target: int, tile: Any, block: int) -> None:
+def _spread(record: Any, values: int, target: int, tile: Any, block: int) -> None:
     """Writes out the operand's value for each element of the tile."""
-    if step.row_stride == 1 and step.place != encoding.PER_ELEMENT:
+    if record.row_stride == 1 and record.place != Place.PER_ELEMENT:
         values += 4 * tile.row  # One value a row, as short rows often have.
         if tile.width == 1:
             copy_bytes(target, values, 4 * tile.rows)
@@ -76,11 +75,11 @@ def _spread(step: Any, values: int, target: int, tile: Any, block: int) -> None:
         return
     first = tile.column // block if tile.column else 0
     for row in range(tile.rows):
-        source = values + 4 * _row_index(step, tile.row + row)
+        source = values + 4 * _row_index(record, tile.row + row)
         at = target + 4 * row * tile.width
-        if step.place == encoding.PER_ROW:
+        if record.place == Place.PER_ROW:
             _fill(at, tile.width, pointer(source, np.float32)[0])
-        elif step.place == encoding.PER_ELEMENT or block == 1:
+        elif record.place == Place.PER_ELEMENT or block == 1:
             copy_bytes(at, source + 4 * tile.column, 4 * tile.width)
         else:
             index, done, length = first, 0, (first + 1) * block - tile.column
@@ -90,24 +89,24 @@ def _spread(step: Any, values: int, target: int, tile: Any, block: int) -> None:
 
 
 @inlined
-def _bind_operand(step: Any, slot: Any, values: int, target: int, tile: Any, block: int, laid_out: Any) -> None:
-    if tile.rows == 1 or (step.place == encoding.PER_ROW and not step.term_count):
-        here = values + 4 * _row_index(step, tile.row)
-        index = tile.column // block if step.place == encoding.PER_BLOCK else 0
-        if step.place == encoding.PER_ROW or (
-            step.place == encoding.PER_BLOCK and tile.column + tile.width <= (index + 1) * block
+def _bind_operand(record: Any, slot: Any, values: int, target: int, tile: Any, block: int, laid_out: Any) -> None:
+    if tile.rows == 1 or (record.place == Place.PER_ROW and not record.term_count):
+        here = values + 4 * _row_index(record, tile.row)
+        index = tile.column // block if record.place == Place.PER_BLOCK else 0
+        if record.place == Place.PER_ROW or (
+            record.place == Place.PER_BLOCK and tile.column + tile.width <= (index + 1) * block
         ):
-            slot.opcode, slot.address, slot.step = step.opcode + machine.ADD_NUMBER, here + 4 * index, 0
+            slot.opcode, slot.address, slot.advance = record.number_opcode, here + 4 * index, 0
             return
-        if step.place == encoding.PER_ELEMENT and tile.width % LANES == 0 and here % 64 == 0:
-            slot.address, slot.step = here + 4 * tile.column, 4 * LANES
+        if record.place == Place.PER_ELEMENT and tile.width % LANES == 0 and here % 64 == 0:
+            slot.address, slot.advance = here + 4 * tile.column, 4 * LANES
             return
-    slot.address, slot.step = target, 4 * LANES
+    slot.address, slot.advance = target, 4 * LANES
     # An operand that is the same for every row is laid out once.
     key = tile.column * encoding.TILE + tile.rows
-    if step.term_count or laid_out[step.buffer] != key:
-        _spread(step, values, target, tile, block)
-        laid_out[step.buffer] = key
+    if record.term_count or laid_out[record.buffer] != key:
+        _spread(record, values, target, tile, block)
+        laid_out[record.buffer] = key
 
 
 @compiled
@@ -119,52 +118,55 @@ def _run_piece(slots: Any, start: int, stop: int, elements: int, room: int, stag
         return
     machine.run(slots, start, stop, elements - tail, hints)
     for index in range(start, stop):
-        slots[index].address += elements // LANES * slots[index].step
+        slots[index].address += elements // LANES * slots[index].advance
     source, sink = slots[start], slots[stop - 1]
     target = sink.address
-    copy_bytes(staging + STAGE_BYTES, source.address, (tail * source.step + LANES - 1) // LANES)
+    copy_bytes(staging + STAGE_BYTES, source.address, (tail * source.advance + LANES - 1) // LANES)
     source.address, sink.address = staging + STAGE_BYTES, staging + 2 * STAGE_BYTES
     machine.run(slots, start, stop, tail, Hints(0, 0, False))
-    copy_bytes(target, sink.address, (tail * sink.step + LANES - 1) // LANES)
+    copy_bytes(target, sink.address, (tail * sink.advance + LANES - 1) // LANES)
 
 
 @inlined
-def _address(step: Any, spaces: Any, workspace: Any, first: int, done: int) -> int:
+def _address(record: Any, spaces: Any, workspace: Any, first: int, done: int) -> int:
     """Where a load or a store is, `done` elements into a tile that starts at element `first`."""
-    if step.place == encoding.WORKSPACE:
+    if record.place == Place.HELD:
         return workspace.held + 4 * done  # type: ignore[no-any-return]
-    return spaces[step.space] + step.offset + ((first + done) * step.bits >> 3)  # type: ignore[no-any-return]
+    return spaces[record.space] + record.offset + ((first + done) * record.bits >> 3)  # type: ignore[no-any-return]
 
 
 @compiled
 def _stream(
-    head: Any, steps: Any, slots: Any, start: int, stop: int, spaces: Any, workspace: Any, tile: Any, laid_out: Any
+    head: Any, records: Any, slots: Any, start: int, stop: int, spaces: Any, workspace: Any, tile: Any, laid_out: Any
 ) -> None:
     """Runs one run of opcodes over a tile, in pieces short enough for the operand buffers."""
     elements, first = tile.rows * tile.width, tile.row * head.width + tile.column
     done = 0
     while done < elements:
         count = min(head.piece - LANES, elements - done)
-        piece = _Tile(tile.row, tile.rows, tile.column + done, count if tile.rows == 1 else tile.width, 0)
+        piece = Tile(tile.row, tile.rows, tile.column + done, count if tile.rows == 1 else tile.width, 0)
         for index in range(start, stop):
-            step, slot = steps[index], slots[index]
-            slot.opcode, slot.step = step.opcode, 0
-            if step.place <= encoding.WORKSPACE:
-                slot.address, slot.step = (_address(step, spaces, workspace, first, done), step.bits * (LANES // 8))
-            elif step.place == encoding.STAGING:
+            record, slot = records[index], slots[index]
+            slot.opcode, slot.advance = record.opcode, 0
+            if record.place == Place.MEMORY or record.place == Place.HELD:
+                slot.address, slot.advance = (
+                    _address(record, spaces, workspace, first, done),
+                    record.bits * (LANES // 8),
+                )
+            elif record.place == Place.STAGING:
                 slot.address = workspace.staging
-            elif step.place == encoding.NUMBER:
-                slot.address = address_of(steps) + index * _STEP_BYTES + _NUMBER_OFFSET
-            elif step.place == encoding.STATUS:
-                slot.address = spaces[step.space] + step.offset
+            elif record.place == Place.NUMBER:
+                slot.address = address_of(records) + index * _RECORD_BYTES + _NUMBER_OFFSET
+            elif record.place == Place.FIXED:
+                slot.address = spaces[record.space] + record.offset
             else:
-                target = workspace.operands + 4 * head.piece * step.buffer
-                _bind_operand(step, slot, spaces[step.space] + step.offset, target, piece, head.block, laid_out)
+                target = workspace.operands + 4 * head.piece * record.buffer
+                _bind_operand(record, slot, spaces[record.space] + record.offset, target, piece, head.block, laid_out)
         # The first run prefetches its own input; after a reduction, the last run prefetches the next tile.
-        is_last = steps[stop - 1].place == encoding.MEMORY
+        is_last = records[stop - 1].place == Place.MEMORY
         hints = Hints(
-            _address(steps[0], spaces, workspace, first, done + (elements if start else _PREFETCH_ELEMENTS)),
-            steps[0].bits * (LANES // 8) if head.prefetches and (is_last or not start) else 0,
+            _address(records[0], spaces, workspace, first, done + (elements if start else _PREFETCH_ELEMENTS)),
+            records[0].bits * (LANES // 8) if head.prefetches and (is_last or not start) else 0,
             head.streams != 0 and is_last and slots[stop - 1].address % 64 == 0 and count % LANES == 0,
         )
         _run_piece(slots, start, stop, count, tile.room - done, workspace.staging, hints)
@@ -183,67 +185,94 @@ def _scatter(result: Any, target: int, values: Any, tile: Any, first: int, per_r
             at[group * stride] = values[np.uint64(row * per_row + group)]
 
 
+@inlined
+def _normalize(load: Any, rows: int, workspace: Any, tile: Any, stats: Any) -> None:
+    kind, epsilon = load.reduction, np.float64(load.number)
+    if tile.width < SHORT:
+        short_rows.normalize(kind, rows, workspace.held, workspace.spare, tile.rows, tile.width, epsilon, stats)
+        return
+    if rows == workspace.held and tile.rows > 1 and tile.width % SHORT:
+        # In place, each row's first load would wait for the masked store that ends the row before.
+        copy_bytes(workspace.spare, rows, 4 * tile.rows * tile.width)
+        rows = workspace.spare
+    reductions.normalize(kind, rows, workspace.held, tile.rows, tile.width, epsilon, stats)
+
+
 @compiled
-def _reduce(head: Any, steps: Any, index: int, spaces: Any, workspace: Any, tile: Any, stats: Any) -> None:
-    step = steps[index]
-    rows = _address(steps[index - 1], spaces, workspace, tile.row * head.width + tile.column, 0)
-    first, per_row = 0, 1
-    if step.opcode < encoding.FIT:
-        kind, epsilon = step.opcode - encoding.NORM, np.float64(step.number)
-        if tile.width < SHORT:
-            narrow.normalize(kind, rows, workspace.held, workspace.spare, tile.rows, tile.width, epsilon, stats)
-        else:
-            if rows == workspace.held and tile.rows > 1 and tile.width % SHORT:
-                # In place, each row's first load would wait for the masked store that ends the row before.
-                copy_bytes(workspace.spare, rows, 4 * tile.rows * tile.width)
-                rows = workspace.spare
-            reductions.normalize(kind, rows, workspace.held, tile.rows, tile.width, epsilon, stats)
-    else:
+def _reduce(head: Any, records: Any, start: int, spaces: Any, workspace: Any, tile: Any, stats: Any) -> None:
+    load = records[start]
+    rows = _address(load, spaces, workspace, tile.row * head.width + tile.column, 0)
+    first, per_row, results = 0, 1, load.segment_length - 1
+    if load.reduction == Reduction.COLUMN_BOUNDS:
+        columns.include(stats, rows, tile.rows, tile.width)
+        return
+    if load.reduction == Reduction.FIT or load.reduction == Reduction.EXTENT:
         first, per_row = tile.column // head.block, (tile.width + head.block - 1) // head.block
-        symmetric = step.opcode == encoding.FIT and step.results == 1
-        count = tile.rows * per_row
+        symmetric, count = results == 1, tile.rows * per_row
         if head.block < SHORT // 2 and tile.width % head.block == 0 and count * head.block <= 2 * encoding.TILE:
-            narrow.ranges(rows, workspace.spare, count, head.block, symmetric, stats)
+            short_rows.extents(rows, workspace.spare, count, head.block, symmetric, stats)
         else:
-            reductions.ranges(rows, tile.rows, tile.width, head.block, symmetric, stats.view(np.uint32))
-        if step.opcode == encoding.FIT:
+            reductions.extents(rows, tile.rows, tile.width, head.block, symmetric, stats.view(np.uint32))
+        if load.reduction == Reduction.FIT:
             lows = address_of(stats)
-            reductions.fit(lows, lows + 4 * head.groups, count, step.least, step.number)
-    for which in range(step.results):
-        result = steps[index + 1 + which]
+            reductions.fit(lows, lows + 4 * head.groups, count, load.least, load.number)
+    else:
+        _normalize(load, rows, workspace, tile, stats)
+    for which in range(results):
+        result = records[start + 1 + which]
         _scatter(result, spaces[result.space] + result.offset, stats[which], tile, first, per_row)
 
 
 @compiled
 def _run_tile(
-    head: Any, steps: Any, slots: Any, spaces: Any, workspace: Any, tile: Any, stats: Any, laid_out: Any
+    head: Any, records: Any, slots: Any, spaces: Any, workspace: Any, tile: Any, stats: Any, laid_out: Any
 ) -> None:
     start = 0
-    while start < head.steps:
-        if steps[start + 1].opcode >= encoding.NORM:
-            _reduce(head, steps, start + 1, spaces, workspace, tile, stats)
-            start += 2 + steps[start + 1].results
+    while start < head.records:
+        stop = start + records[start].segment_length
+        if records[start].reduction == Reduction.NONE:
+            _stream(head, records, slots, start, stop, spaces, workspace, tile, laid_out)
         else:
-            stop = start + 1
-            while steps[stop].place > encoding.WORKSPACE:
-                stop += 1
-            _stream(head, steps, slots, start, stop + 1, spaces, workspace, tile, laid_out)
-            start = stop + 1
+            _reduce(head, records, start, spaces, workspace, tile, stats)
+        start = stop
+
+
+@compiled
+def run_bands(
+    head: Any, records: Any, slots: Any, spaces: Any, workspace: Any, stats: Any, laid_out: Any, start: int, stop: int
+) -> None:
+    """Here a thread takes a band's whole height at a time, and goes down it tile by tile."""
+    across = (head.width + head.tile_width - 1) // head.tile_width
+    per_period = (head.band_period + head.band_rows - 1) // head.band_rows
+    result = records[head.records - 1]
+    for index in range(start, stop):
+        band, column = index // across, index % across * head.tile_width
+        period_start = band // per_period * head.band_period
+        top = period_start + band % per_period * head.band_rows
+        bottom, width = (
+            min(top + head.band_rows, period_start + head.band_period),
+            min(head.tile_width, head.width - column),
+        )
+        columns.begin(stats, width)
+        for row in range(top, bottom, head.tile_rows):
+            tile = Tile(row, min(head.tile_rows, bottom - row), column, width, (head.rows - row) * head.width - column)
+            _run_tile(head, records, slots, spaces, workspace, tile, stats, laid_out)
+        columns.store_pairs(stats, width, spaces[result.space] + result.offset + 8 * (band * head.width + column))
 
 
 @compiled
 def run_tiles(
-    head: Any, steps: Any, slots: Any, spaces: Any, workspace: Any, stats: Any, laid_out: Any, start: int, stop: int
+    head: Any, records: Any, slots: Any, spaces: Any, workspace: Any, stats: Any, laid_out: Any, start: int, stop: int
 ) -> None:
     across = (head.width + head.tile_width - 1) // head.tile_width
     end = min(stop // across * head.tile_rows, head.rows) * head.width + stop % across * head.tile_width
     row, column = start // across * head.tile_rows, start % across * head.tile_width
     for _ in range(start, stop):
         rows, width = min(head.tile_rows, head.rows - row), min(head.tile_width, head.width - column)
-        tile = _Tile(row, rows, column, width, end - row * head.width - column)
-        _run_tile(head, steps, slots, spaces, workspace, tile, stats, laid_out)
+        tile = Tile(row, rows, column, width, end - row * head.width - column)
+        _run_tile(head, records, slots, spaces, workspace, tile, stats, laid_out)
         column += width
         if column == head.width:
             row, column = row + rows, 0
     if head.odd_nibble and stop == head.tiles:
-        pointer(_address(steps[head.steps - 1], spaces, workspace, end, 0), np.uint8)[0] &= 15
+        pointer(_address(records[head.records - 1], spaces, workspace, end, 0), np.uint8)[0] &= 15

@@ -7,6 +7,7 @@ import shutil
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,16 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from quantwire_kernels.backends.base import reference_bytes
 from quantwire_kernels.backends.gpu.kernel import fused
-from quantwire_kernels.backends.gpu.variant import Launch, Variant, describe
-from quantwire_kernels.backends.reference import Spaces
-from quantwire_kernels.backends.torch_device import Launcher, ReferenceBackend
+from quantwire_kernels.backends.gpu.variant import Specialisation, Variant, specialise
+from quantwire_kernels.backends.torch_device import MAY_BLOCK_NANOSECONDS, Launcher, TorchBackend, reference_launcher
+from quantwire_kernels.backends.transfers import Region
 from quantwire_kernels.plan import Pass, Plan
 
 MAX_VARIANTS_ON_DEMAND = 256
+_LAUNCH_NANOSECONDS = 15_000
+_OVERWRITING = threading.Lock()  # Triton's knobs are the whole process's.
 
 
 class Constant:
@@ -50,79 +54,111 @@ def _marked(value: Any) -> Any:
     return Constant(value) if triton.knobs.runtime.interpret else tl.constexpr(Constant(value))
 
 
-def compile_launch(launch: Launch, salt: str = "") -> Any:
+def compile_kernel(specialisation: Specialisation, salt: str = "") -> Any:
     """Needs no GPU. The signature is ours, so Triton specialises on nothing that the variant does not say."""
-    signature = {"addresses": ("i64",) * len(launch.buffers), "words": ("i64",) * len(launch.words), "V": "constexpr"}
+    variant = specialisation.variant
+    signature = {
+        "addresses": ("i64",) * len(specialisation.buffers),
+        "words": ("i64",) * len(specialisation.words),
+        "first_program": "i32",
+        "V": "constexpr",
+    }
     return triton.compile(
-        ASTSource(fused, signature, {"V": Constant(launch.variant, salt)}),
-        target=GPUTarget("cuda", launch.variant.capability, 32),
-        options={"num_warps": launch.variant.warps, "enable_fp_fusion": False, "sanitize_overflow": False},
+        ASTSource(fused, signature, {"V": Constant(variant, salt)}),
+        target=GPUTarget("cuda", variant.capability, 32),
+        options={"num_warps": variant.warps, "enable_fp_fusion": False, "sanitize_overflow": False},
     )
 
 
-class TritonBackend(ReferenceBackend):
+class TritonBackend(TorchBackend):
     """On `cpu`, with TRITON_INTERPRET=1, the same kernels run in Triton's interpreter."""
 
     name = "triton"
 
     def __init__(self, device: str) -> None:
         super().__init__(device)
-        major, minor = torch.cuda.get_device_capability(self._device) if self._is_cuda else (0, 0)
+        self._is_interpreted = device == "cpu"
+        major, minor = (0, 0) if self._is_interpreted else torch.cuda.get_device_capability(self._device)
         self.capability = 10 * major + minor
-        self._warm: dict[Variant, Any] = {}
+        self._kept_kernels: dict[Variant, Any] = {}
         self._on_demand: OrderedDict[Variant, Any] = OrderedDict()
         self._lock = threading.Lock()
 
-    def working_bytes(self, step: Pass) -> int:
-        return 0 if step.work == "float32" else super().working_bytes(step)
+    def working_bytes(self, pass_: Pass) -> int:
+        return 0 if pass_.work == "float32" else reference_bytes(pass_)
+
+    def nanoseconds(self, pass_: Pass) -> int:
+        if pass_.work != "float32" or self._is_interpreted:
+            return MAY_BLOCK_NANOSECONDS
+        return _LAUNCH_NANOSECONDS + pass_.rows * pass_.width
 
     def must_compile(self, plan: Plan) -> bool:
         return any(
-            self._find(describe(step, self.capability).variant) is None
-            for step in plan.passes
-            if step.work == "float32"
+            self._find(specialise(pass_, self.capability).variant) is None
+            for pass_ in plan.passes
+            if pass_.work == "float32"
         )
 
-    def launcher(self, step: Pass) -> Launcher:
-        if step.work != "float32":
-            return super().launcher(step)
-        return self.starter(describe(step, self.capability))
+    def launcher(self, pass_: Pass) -> Launcher:
+        if pass_.work != "float32":
+            return reference_launcher(pass_)
+        return self.launcher_of(specialise(pass_, self.capability))
 
-    def starter(self, launch: Launch) -> Launcher:
-        run = self._kernel(launch)[launch.programs, 1, 1]
-        variant, words = Constant(launch.variant), launch.words
-        places = [buffer[:2] for buffer in launch.buffers]
+    def launcher_of(self, specialisation: Specialisation) -> Launcher:
+        kernel, variant = self._kernel(specialisation), Constant(specialisation.variant)
+        _, programs, buffers, words, stretch, overrun = specialisation
 
-        def start(spaces: Spaces) -> None:
-            run(tuple([spaces[space].data_ptr() + offset for space, offset in places]), words, variant)
+        def run(spaces: Sequence[Region], elements: slice | None = None) -> None:
+            first, stop = 0, programs
+            if elements:
+                first = elements.start // stretch.elements * stretch.programs
+                stop = -(-elements.stop // stretch.elements) * stretch.programs
+            addresses = tuple([spaces[buffer.space].address + buffer.offset for buffer in buffers])
+            kernel[stop - first, 1, 1](addresses, words, first, variant)
 
-        return start if self._is_cuda else np.errstate(all="ignore")(start)
+        quiet_run = np.errstate(all="ignore")(run) if self._is_interpreted else run
+        return Launcher(quiet_run, stretch.elements, frozenset(buffer.space for buffer in overrun))
 
     def _find(self, variant: Variant) -> Any:
         with self._lock:
             if variant in self._on_demand:
                 self._on_demand.move_to_end(variant)
-            return self._warm.get(variant) or self._on_demand.get(variant)
+            return self._kept_kernels.get(variant) or self._on_demand.get(variant)
 
-    def _kernel(self, launch: Launch) -> Any:
-        if (kernel := self._find(launch.variant)) is not None:
+    def _kernel(self, specialisation: Specialisation) -> Any:
+        if (kernel := self._find(specialisation.variant)) is not None:
             return kernel
-        kernel = self._compile(launch) if self._is_cuda else fused
+        is_kept = self.keeps_every_kernel
+        if self._is_interpreted:
+            kernel = fused
+        else:
+            kernel = self._from_cache(specialisation) if is_kept else self._uncached(specialisation)
         with self._lock:
             self.compiles += 1
-            (self._warm if self.warming else self._on_demand)[launch.variant] = kernel
+            (self._kept_kernels if is_kept else self._on_demand)[specialisation.variant] = kernel
             if len(self._on_demand) > MAX_VARIANTS_ON_DEMAND:
                 self._on_demand.popitem(last=False)
         return kernel
 
-    def _compile(self, launch: Launch) -> Any:
-        self.adopt_thread()
-        kernel = compile_launch(launch, salt="" if self.warming else secrets.token_hex(8))
-        kernel._init_handles()  # Loads it here, where the current device is ours.
-        if not self.warming:
-            # Callers must not fill the disk or the device. The salt made this cache entry ours alone to remove,
-            # and Triton never unloads a kernel, so that is done once no cache or plan holds it.
-            shutil.rmtree(Path(next(iter(kernel.metadata_group.values()))).parent, ignore_errors=True)
+    def _load(self, specialisation: Specialisation, salt: str = "") -> Any:
+        with torch.cuda.device(self._device):
+            kernel = compile_kernel(specialisation, salt)
+            kernel[1, 1, 1]  # Choosing a grid loads it, here, where the current device is ours.
+        return kernel
+
+    def _from_cache(self, specialisation: Specialisation) -> Any:
+        try:
+            return self._load(specialisation)
+        except Exception:  # The cache's entry may be damaged, so write it anew.
+            with _OVERWRITING, triton.knobs.compilation.scope():
+                triton.knobs.compilation.always_compile = True
+                return self._load(specialisation)
+
+    def _uncached(self, specialisation: Specialisation) -> Any:
+        """Callers must not fill the disk or the device. The salt makes this cache entry ours alone to remove."""
+        kernel = self._load(specialisation, secrets.token_hex(8))
+        shutil.rmtree(Path(next(iter(kernel.metadata_group.values()))).parent, ignore_errors=True)
+        if not hasattr(kernel, "__del__"):  # Before 3.8, Triton never unloads a kernel.
             unload = ctypes.CDLL("libcuda.so.1").cuModuleUnload
             weakref.finalize(kernel, unload, ctypes.c_void_p(kernel.module)).atexit = False
         return kernel

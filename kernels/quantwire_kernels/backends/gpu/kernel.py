@@ -1,22 +1,28 @@
-"""The fused kernel: load a tile, apply a variant's steps (unrolled at compile time), store it.
+"""The fused kernel: load a tile, apply a variant's instructions (unrolled at compile time), store it.
 
 It reads each byte once and writes each once. Where a row or block to reduce is wider than a tile, the program
 loops over it first for each reduction, and those further reads come mostly from the L2 cache.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from quantwire_kernels.backends.gpu.casts import as_float, narrow, rint, widen
+from quantwire_kernels.backends.gpu.columns import column_bounds
 from quantwire_kernels.backends.gpu.division import divide
 from quantwire_kernels.backends.gpu.memory import (
     BLOCK,
     ROWS,
     WIDTH,
+    Launch,
+    Origin,
+    Tile,
     load_operand,
     load_source,
     number,
-    place,
+    origin_of,
     pointer,
     store_operand,
     store_sink,
@@ -24,200 +30,223 @@ from quantwire_kernels.backends.gpu.memory import (
     word,
 )
 from quantwire_kernels.backends.gpu.statistics import (
-    SHRINK,
+    Extent,
+    Fitted,
+    Moments,
     extents,
     fit,
     merge_moments,
     moments,
     norm_factor,
-    overflowed,
+    safe_scale,
 )
 
 
+class Norm(NamedTuple):
+    """A row is normalised as `(values * scale - pivot - rest) * factor`."""
+
+    scale: tl.tensor
+    pivot: tl.tensor
+    rest: tl.tensor
+    factor: tl.tensor
+
+
 @triton.jit
-def _padded_with_zeros(values: tl.tensor, tile: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
-    return values if STEP.sees_zero_padding else tl.where(tile[4], values, 0.0)
+def _padded_with_zeros(values: tl.tensor, tile: Tile, CODE: tl.constexpr) -> tl.tensor:
+    return values if CODE.sees_zero_padding else tl.where(tile.live, values, 0.0)
 
 
 @triton.jit
 def _finish_norm(
-    sums: tl.tuple, shrink: tl.tensor, launch: tl.tuple, tile: tl.tuple, V: tl.constexpr, STEP: tl.constexpr
-) -> tl.tuple:
-    addresses, words = launch
-    count = (word(words, WIDTH) * V.align).to(tl.float32)
-    if STEP.operand_count == 2:
-        store_operand(tl.div_rn(sums[0] + sums[1], shrink), addresses, words, tile, STEP.first, 0)
-        variance = tl.div_rn(tl.div_rn(tl.div_rn(sums[2], count), shrink), shrink)
-        store_operand(variance, addresses, words, tile, STEP.second, 0)
-    return sums[0], sums[1], norm_factor(sums[2], count, number(words, STEP.word), shrink, STEP.kind), shrink
+    sums: Moments, scale: tl.tensor, launch: Launch, place: Origin | Tile, V: tl.constexpr, CODE: tl.constexpr
+) -> Norm:
+    count = (word(launch, WIDTH) * V.align).to(tl.float32)
+    if CODE.operand_count == 2:
+        store_operand(tl.div_rn(sums.pivot + sums.rest, scale), launch, place, CODE.first, 0)
+        variance = tl.div_rn(tl.div_rn(tl.div_rn(sums.squares, count), scale), scale)
+        store_operand(variance, launch, place, CODE.second, 0)
+    factor = norm_factor(sums.squares, count, number(launch, CODE.number_word), scale, CODE.primitive)
+    return Norm(scale, sums.pivot, sums.rest, factor)
 
 
 @triton.jit
-def _finish_range(extent: tl.tuple, launch: tl.tuple, tile: tl.tuple, STEP: tl.constexpr) -> tl.tuple:
-    addresses, words = launch
-    if STEP.kind == "range":
-        fitted = -as_float(extent[0]), as_float(extent[1])
-        store_operand(fitted[1], addresses, words, tile, STEP.first, 1)
+def _finish_blocks(extent: Extent, fitted: Fitted, launch: Launch, place: Origin | Tile, CODE: tl.constexpr) -> Fitted:
+    if CODE.primitive == "extent":
+        store_operand(-as_float(extent.below), launch, place, CODE.first, 0)
+        store_operand(as_float(extent.above), launch, place, CODE.first, 1)
     else:
-        fitted = fit(extent, STEP.format, STEP.is_symmetric)
-        if not STEP.is_symmetric:
-            store_operand(fitted[1], addresses, words, tile, STEP.second, 0)
-    store_operand(fitted[0], addresses, words, tile, STEP.first, 0)
+        tl.static_assert(CODE.primitive == "fit")
+        fitted = fit(extent, CODE.format, CODE.is_symmetric)
+        store_operand(fitted.scale, launch, place, CODE.first, 0)
+        if not CODE.is_symmetric:
+            store_operand(fitted.zero_point, launch, place, CODE.second, 0)
     return fitted
 
 
 @triton.jit
 def _normalize(
-    values: tl.tensor, norm: tl.tuple, launch: tl.tuple, tile: tl.tuple, V: tl.constexpr, STEP: tl.constexpr
+    values: tl.tensor, norm: Norm, launch: Launch, tile: Tile, V: tl.constexpr, CODE: tl.constexpr
 ) -> tl.tensor:
     if V.loops:
-        values *= norm[3]
+        values *= norm.scale
     else:
-        count = (word(launch[1], WIDTH) * V.align).to(tl.float32)
-        values = _padded_with_zeros(values, tile, STEP)
-        sums = moments(values, tile[4], count, STEP.kind)
-        shrink = tl.where(overflowed(sums[2]), SHRINK, 1.0)
-        if tl.min(shrink) != 1:
-            values *= shrink
-            sums = moments(values, tile[4], count, STEP.kind)
-        norm = _finish_norm(sums, shrink, launch, tile, V, STEP)
-    if STEP.kind == "center":
-        values = values - norm[0] - norm[1]
-    return divide(values, norm[2], V) if STEP.kind == "l2" else values * norm[2]
-
-
-@triton.jit
-def _arithmetic(
-    values: tl.tensor, fitted: tl.tuple, launch: tl.tuple, tile: tl.tuple, V: tl.constexpr, STEP: tl.constexpr
-) -> tl.tensor:
-    if STEP.operand_count == 0:
-        operand = number(launch[1], STEP.word)
-    elif STEP.first.fitted >= 0:
-        operand = fitted[STEP.first.fitted]
+        count = (word(launch, WIDTH) * V.align).to(tl.float32)
+        values = _padded_with_zeros(values, tile, CODE)
+        sums = moments(values, tile.live, count, CODE.primitive)
+        scale = safe_scale(sums, number(launch, CODE.number_word), CODE.primitive)
+        if tl.max(tl.abs(scale - 1)) != 0:
+            values *= scale
+            sums = moments(values, tile.live, count, CODE.primitive)
+        norm = _finish_norm(sums, scale, launch, tile, V, CODE)
+    if CODE.primitive == "center":
+        values = (values - norm.pivot - norm.rest) * norm.factor
+    elif CODE.primitive == "rms":
+        values *= norm.factor
     else:
-        operand = load_operand(launch[0], launch[1], tile, V, STEP.first)
-    if STEP.kind == "add":
-        values += operand
-    elif STEP.kind == "sub":
-        values -= operand
-    elif STEP.kind == "mul":
-        values *= operand
-    elif STEP.is_by_element:
-        values = tl.div_rn(values, operand)
-    else:
-        values = divide(values, operand, V)
+        tl.static_assert(CODE.primitive == "l2")
+        values = divide(values, norm.factor, V)
     return values
 
 
 @triton.jit
-def _step(
-    values: tl.tensor,
-    norm: tl.tuple,
-    fitted: tl.tuple,
-    launch: tl.tuple,
-    tile: tl.tuple,
-    V: tl.constexpr,
-    STEP: tl.constexpr,
+def _arithmetic(
+    values: tl.tensor, fitted: Fitted, launch: Launch, tile: Tile, V: tl.constexpr, CODE: tl.constexpr
+) -> tl.tensor:
+    if CODE.operand_count == 0:
+        operand = number(launch, CODE.number_word)
+    elif CODE.first.at_hand == "scale":
+        operand = fitted.scale
+    elif CODE.first.at_hand == "zero_point":
+        operand = fitted.zero_point
+    else:
+        operand = load_operand(launch, tile, V, CODE.first)
+    if CODE.primitive == "add":
+        values += operand
+    elif CODE.primitive == "sub":
+        values -= operand
+    elif CODE.primitive == "mul":
+        values *= operand
+    else:
+        tl.static_assert(CODE.primitive == "div", "the kernel lacks this primitive")
+        if CODE.is_by_element:
+            values = tl.div_rn(values, operand)
+        else:
+            values = divide(values, operand, V)
+    return values
+
+
+@triton.jit
+def _apply(
+    values: tl.tensor, norm: Norm, fitted: Fitted, launch: Launch, tile: Tile, V: tl.constexpr, CODE: tl.constexpr
 ) -> tl.tuple:
-    if STEP.is_norm:
-        values = _normalize(values, norm, launch, tile, V, STEP)
-    elif STEP.is_range:
+    """One instruction. Returns the values, and what has been fitted so far."""
+    if CODE.is_norm:
+        values = _normalize(values, norm, launch, tile, V, CODE)
+    elif CODE.reduces_blocks:
         if not V.loops:
-            fitted = _finish_range(
-                extents(_padded_with_zeros(values, tile, STEP), STEP.is_symmetric), launch, tile, STEP
-            )
-    elif STEP.kind == "rint":
+            extent = extents(_padded_with_zeros(values, tile, CODE), CODE.is_symmetric)
+            fitted = _finish_blocks(extent, fitted, launch, tile, CODE)
+    elif CODE.primitive == "rint":
         values = rint(values)
-    elif STEP.kind == "cast":
-        values = widen(narrow(values, STEP.format), STEP.format)
-    elif STEP.kind == "check":
+    elif CODE.primitive == "cast":
+        values = widen(narrow(values, CODE.format), CODE.format)
+    elif CODE.primitive == "lookup":
+        table = pointer(launch, CODE.first.address, CODE.first.format)
+        values = widen(tl.load(table + values.to(tl.int32).to(tl.int64)), CODE.first.format)
+    elif CODE.primitive == "flag_nan":
         if ~(tl.sum(tl.abs(values)) >= 0):  # Rare, so only now is padding told from data.
-            found = (values != values) & tile[4] & (tile[0] < word(launch[1], ROWS))
-            status = pointer(launch[0], STEP.first.address, STEP.first.format)
+            found = (values != values) & tile.live & (tile.row < word(launch, ROWS))
+            status = pointer(launch, CODE.first.address, CODE.first.format)
             tl.store(status, 1, tl.max(found.to(tl.int32)) != 0)
     else:
-        values = _arithmetic(values, fitted, launch, tile, V, STEP)
+        values = _arithmetic(values, fitted, launch, tile, V, CODE)
     return values, fitted
 
 
 @triton.jit
-def _evaluate(
-    norm: tl.tuple, fitted: tl.tuple, launch: tl.tuple, tile: tl.tuple, V: tl.constexpr, STOP: tl.constexpr
-) -> tl.tensor:
-    """The tile after the steps before `STOP`."""
-    HINT: tl.constexpr = "" if not V.loops else "evict_first" if V.step_count == STOP else "evict_last"
-    values = load_source(launch[0], launch[1], tile, V, HINT)
+def _evaluate(norm: Norm, fitted: Fitted, launch: Launch, tile: Tile, V: tl.constexpr, STOP: tl.constexpr) -> tl.tensor:
+    """The tile after the instructions before `STOP`."""
+    HINT: tl.constexpr = "" if not V.loops else "evict_first" if V.code_length == STOP else "evict_last"
+    values = load_source(launch, tile, V, HINT)
     for index in tl.static_range(STOP):
-        values, fitted = _step(values, norm, fitted, launch, tile, V, V.steps[index])
+        values, fitted = _apply(values, norm, fitted, launch, tile, V, V.code[index])
     return values
 
 
 @triton.jit
 def _loop_moments(
-    shrink: tl.tensor, launch: tl.tuple, origin: tl.tuple, V: tl.constexpr, INDEX: tl.constexpr
-) -> tl.tuple:
-    STEP: tl.constexpr = V.steps[INDEX]
+    scale: tl.tensor, norm: Norm, fitted: Fitted, launch: Launch, origin: Origin, V: tl.constexpr, INDEX: tl.constexpr
+) -> Moments:
+    CODE: tl.constexpr = V.code[INDEX]
     nothing = tl.zeros([V.rows, 1, 1], tl.float32)
-    sums = nothing, nothing, nothing
-    start, width = tl.cast(0, tl.int64), word(launch[1], WIDTH) * V.align
+    sums = Moments(nothing, nothing, nothing)
+    start, width = tl.cast(0, tl.int64), word(launch, WIDTH) * V.align
     while start < width:
-        tile = tile_at(launch[1], origin[0], origin[1], start, V)
+        tile = tile_at(launch, origin.row, origin.block, start, V)
         count = tl.minimum(width - start, V.columns).to(tl.float32)
-        values = _padded_with_zeros(_evaluate(sums, sums, launch, tile, V, INDEX), tile, STEP) * shrink
-        sums = merge_moments(sums, start.to(tl.float32), moments(values, tile[4], count, STEP.kind), count)
+        values = _padded_with_zeros(_evaluate(norm, fitted, launch, tile, V, INDEX), tile, CODE) * scale
+        sums = merge_moments(sums, start.to(tl.float32), moments(values, tile.live, count, CODE.primitive), count)
         start += V.columns
     return sums
 
 
 @triton.jit
 def _loop_reduction(
-    norm: tl.tuple, fitted: tl.tuple, launch: tl.tuple, origin: tl.tuple, V: tl.constexpr, INDEX: tl.constexpr
+    norm: Norm, fitted: Fitted, launch: Launch, origin: Origin, V: tl.constexpr, INDEX: tl.constexpr
 ) -> tl.tuple:
-    STEP: tl.constexpr = V.steps[INDEX]
-    if STEP.is_norm:
-        sums = _loop_moments(norm[3], launch, origin, V, INDEX)
-        shrink = tl.where(overflowed(sums[2]), SHRINK, 1.0)
-        if tl.min(shrink) != 1:
-            sums = _loop_moments(shrink, launch, origin, V, INDEX)
-        norm = _finish_norm(sums, shrink, launch, origin, V, STEP)
-    elif STEP.is_range:
+    CODE: tl.constexpr = V.code[INDEX]
+    if CODE.is_norm:
+        sums = _loop_moments(norm.scale, norm, fitted, launch, origin, V, INDEX)
+        scale = safe_scale(sums, number(launch, CODE.number_word), CODE.primitive)
+        if tl.max(tl.abs(scale - 1)) != 0:
+            sums = _loop_moments(scale, norm, fitted, launch, origin, V, INDEX)
+        norm = _finish_norm(sums, scale, launch, origin, V, CODE)
+    elif CODE.reduces_blocks:
         below = tl.zeros([V.rows, V.blocks, 1], tl.int32)
         above = below
         start = tl.cast(0, tl.int64)
-        while start < _block_width(launch[1], V):
-            tile = tile_at(launch[1], origin[0], origin[1], start, V)
+        while start < _block_width(launch, V):
+            tile = tile_at(launch, origin.row, origin.block, start, V)
             values = _evaluate(norm, fitted, launch, tile, V, INDEX)
-            extent = extents(_padded_with_zeros(values, tile, STEP), STEP.is_symmetric)
-            below, above = tl.maximum(below, extent[0]), tl.maximum(above, extent[1])
+            extent = extents(_padded_with_zeros(values, tile, CODE), CODE.is_symmetric)
+            below, above = tl.maximum(below, extent.below), tl.maximum(above, extent.above)
             start += V.columns
-        fitted = _finish_range((below, above), launch, origin, STEP)
+        fitted = _finish_blocks(Extent(below, above), fitted, launch, origin, CODE)
     return norm, fitted
 
 
 @triton.jit
-def _block_width(words: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    return word(words, BLOCK) * V.align
+def _block_width(launch: Launch, V: tl.constexpr) -> tl.tensor:
+    return word(launch, BLOCK) * V.align
 
 
 @triton.jit
-def _emit(norm: tl.tuple, fitted: tl.tuple, launch: tl.tuple, tile: tl.tuple, V: tl.constexpr) -> None:
-    values = _evaluate(norm, fitted, launch, tile, V, V.step_count)
+def _emit(norm: Norm, fitted: Fitted, launch: Launch, origin: Origin, start: tl.tensor, V: tl.constexpr) -> None:
+    tile = tile_at(launch, origin.row, origin.block, start, V)
+    values = _evaluate(norm, fitted, launch, tile, V, V.code_length)
     if V.has_sink:
-        store_sink(values, launch[0], launch[1], tile, V)
+        store_sink(values, launch, tile, V)
 
 
 @triton.jit
-def fused(addresses, words, V: tl.constexpr) -> None:  # type: ignore[no-untyped-def]
-    launch = addresses, words
-    row, block, start = place(words, V)
-    one = tl.full([V.rows, 1, 1], 1.0, tl.float32)
-    norm, fitted = (one, one, one, one), (one, one)
+def _along_rows(origin: Origin, launch: Launch, V: tl.constexpr) -> None:
+    one, start = tl.full([V.rows, 1, 1], 1.0, tl.float32), origin.start
+    norm, fitted = Norm(one, one, one, one), Fitted(one, one)
     if V.loops:
-        for index in tl.static_range(V.step_count):
-            norm, fitted = _loop_reduction(norm, fitted, launch, (row, block), V, index)
+        for index in tl.static_range(V.code_length):
+            norm, fitted = _loop_reduction(norm, fitted, launch, origin, V, index)
         if V.has_sink:
-            while start < _block_width(words, V):
-                _emit(norm, fitted, launch, tile_at(words, row, block, start, V), V)
+            while start < _block_width(launch, V):
+                _emit(norm, fitted, launch, origin, start, V)
                 start += V.columns
     else:
-        _emit(norm, fitted, launch, tile_at(words, row, block, start, V), V)
+        _emit(norm, fitted, launch, origin, start, V)
+
+
+@triton.jit
+def fused(addresses, words, first_program, V: tl.constexpr) -> None:  # type: ignore[no-untyped-def]
+    launch, program = Launch(addresses, words), tl.program_id(0) + first_program
+    if V.banded:
+        column_bounds(program, launch, V, V.code[0].first)
+    else:
+        _along_rows(origin_of(program, launch, V), launch, V)

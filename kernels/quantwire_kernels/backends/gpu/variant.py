@@ -1,4 +1,4 @@
-"""Splits a pass into what the kernel is compiled for and what it is told at launch, and chooses its tile.
+"""Splits a pass into what the kernel is compiled for and what it is told at launch, and chooses its tiling.
 
 Nothing in a variant depends on the number of rows or on an argument's value.
 """
@@ -10,54 +10,67 @@ from typing import NamedTuple
 import numpy as np
 
 from quantwire_kernels.backends.gpu.casts import Format, format_of
-from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, TILE_WIDTH, Access, Buffer, Instruction, Pass
-from quantwire_kernels.planning.fusion import next_power_of_two
+from quantwire_kernels.backends.gpu.memory import Head
+from quantwire_kernels.plan import (
+    BLOCK_REDUCTIONS,
+    NORMS,
+    TILE_WIDTH,
+    Access,
+    Buffer,
+    Instruction,
+    Pass,
+    Primitive,
+    next_power_of_two,
+)
 from quantwire_protocol.dtypes import BITS
 
-_HEAD_WORDS = 6
+_FLAT_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
-class Term:
-    word: int
-    """Where `inner`, `size` and `stride` are among the launch's words."""
+class StaticTerm:
+    """A `RowTerm`, with the places among the launch's words of what is not compiled in."""
+
+    inner_word: int
+    size_word: int
+    stride_word: int
     divides: bool
     wraps: bool
     block: int
 
 
 @dataclass(frozen=True)
-class Operand:
+class StaticAccess:
     address: int
     format: Format
     per: str
     stride_word: int
-    terms: tuple[Term, ...]
-    fitted: int
-    """0 or 1 for the scale or zero point that this pass has just found, and so has at hand; else -1."""
+    terms: tuple[StaticTerm, ...]
+    at_hand: str
+    """`scale` or `zero_point` if this pass has just fitted it, and so need not load it."""
 
     term_count = property(lambda self: len(self.terms))
 
 
 @dataclass(frozen=True)
-class Step:
-    kind: str
-    word: int
+class StaticInstruction:
+    primitive: str
+    number_word: int
     format: Format
-    operands: tuple[Operand, ...]
+    operands: tuple[StaticAccess, ...]
     sees_zero_padding: bool
-    """A masked load gives zeros, but a step before this one, or a flat pass's rounded width, spoils them."""
+    """A masked load gives zeros, but an instruction before this one, or a flat pass's rounded width, spoils them."""
 
     operand_count = property(lambda self: len(self.operands))
     first = property(lambda self: self.operands[0])
     second = property(lambda self: self.operands[1])
     is_by_element = property(lambda self: any(operand.per == "element" for operand in self.operands))
-    is_norm = property(lambda self: self.kind in NORMS)
-    is_range = property(lambda self: self.kind in BLOCK_REDUCTIONS)
-    is_symmetric = property(lambda self: self.kind == "fit" and len(self.operands) == 1)
+    is_norm = property(lambda self: self.primitive in NORMS)
+    reduces_blocks = property(lambda self: self.primitive in BLOCK_REDUCTIONS)
+    is_symmetric = property(lambda self: self.primitive == Primitive.FIT and len(self.operands) == 1)
 
 
-class Tile(NamedTuple):
+class Tiling(NamedTuple):
     rows: int
     blocks: int
     columns: int
@@ -70,7 +83,7 @@ class Tile(NamedTuple):
 class Variant:
     source: Format
     sink: Format | None
-    steps: tuple[Step, ...]
+    code: tuple[StaticInstruction, ...]
     rows: int
     blocks: int
     columns: int
@@ -79,6 +92,7 @@ class Variant:
     chunked: bool
     """Several programs share a block's columns."""
     blocked: bool
+    banded: bool
     flat: bool
     align: int
     """Divides the width and the block."""
@@ -87,111 +101,138 @@ class Variant:
     capability: int
     """The GPU's compute capability, or 0 in the interpreter."""
 
-    step_count = property(lambda self: len(self.steps))
+    code_length = property(lambda self: len(self.code))
     has_sink = property(lambda self: self.sink is not None)
 
 
-class Launch(NamedTuple):
+class Stretch(NamedTuple):
+    """So many programs in a row work on so many elements in a row."""
+
+    programs: int
+    elements: int
+
+
+class Specialisation(NamedTuple):
     variant: Variant
     programs: int
     buffers: tuple[Buffer, ...]
     words: tuple[int, ...]
+    stretch: Stretch
+    overrun: tuple[Buffer, ...]
+    """Those whose padding it reads or writes."""
 
 
 def _warps(elements: int) -> int:
-    return min(max(elements // 1024, 1), 16)
+    """With more than 8, a thread may have 128 registers, and the widest layer norm spills."""
+    return min(max(elements // 1024, 1), 8)
 
 
-def _fits_ranges(step: Pass) -> bool:
-    """The small second pass of a scale that spans rows. Its width follows the row count."""
-    return not step.sink and step.code[-1].kind == "fit"
+def _fits_extents(pass_: Pass) -> bool:
+    """The small second pass of a scale for the whole tensor. Its width follows the row count."""
+    return pass_.flat and not pass_.sink and Primitive.FIT in pass_.primitives
 
 
-def choose_tile(step: Pass) -> Tile:
-    kinds = {instruction.kind for instruction in step.code}
-    columns, blocks = max(next_power_of_two(step.block), 2), next_power_of_two(-(-step.width // step.block))
-    if kinds.intersection(NORMS) and columns <= TILE_WIDTH:
+def choose_tiling(pass_: Pass) -> Tiling:
+    columns, blocks = max(next_power_of_two(pass_.block), 2), next_power_of_two(-(-pass_.width // pass_.block))
+    if pass_.primitives & NORMS and columns <= TILE_WIDTH:
         rows = max(1, 1024 // (blocks * columns))
-        return Tile(rows, blocks, columns, _warps(rows * blocks * columns))
-    if _fits_ranges(step):
-        return Tile(1, 1, 2048, 4, loops=True) if step.flat else Tile(4, 1, 256, 4, loops=True)
-    if kinds.intersection(NORMS + BLOCK_REDUCTIONS):
-        if step.flat or columns > TILE_WIDTH:
-            return Tile(1, 1, 8192, 16, loops=True) if columns > 2048 else Tile(1, 4096 // columns, columns, 4)
+        return Tiling(rows, blocks, columns, _warps(rows * blocks * columns))
+    if _fits_extents(pass_):
+        return Tiling(1, 1, 2048, 4, loops=True)
+    if pass_.primitives & (NORMS | BLOCK_REDUCTIONS):
+        if pass_.flat or columns > TILE_WIDTH:
+            return Tiling(1, 1, 8192, 16, loops=True) if columns > 2048 else Tiling(1, 4096 // columns, columns, 4)
         blocks = min(blocks, max(1, 1024 // columns))
         rows = max(1, 2048 // (blocks * columns))
-        return Tile(rows, blocks, columns, _warps(2 * rows * blocks * columns))
-    if step.flat:
-        return Tile(1, 1, 2048, 4)
+        return Tiling(rows, blocks, columns, _warps(2 * rows * blocks * columns))
+    if pass_.flat:
+        return Tiling(1, 1, 2048, 4)
     columns = min(columns, 256)
     blocks = min(blocks, 256 // columns)
-    return Tile(2048 // (blocks * columns), blocks, columns, 4)
+    return Tiling(2048 // (blocks * columns), blocks, columns, 4)
 
 
 class _Arguments:
     """Numbers a pass's buffers and run-time values in the order in which the kernel finds them."""
 
-    def __init__(self, step: Pass, align: int, capability: int) -> None:
-        self.buffers = [step.source, step.sink or step.source]
-        self.words = [0] * _HEAD_WORDS
+    def __init__(self, pass_: Pass, head: Head, align: int, capability: int) -> None:
+        self.buffers = [pass_.source, pass_.sink or pass_.source]
+        self.words = list(head)
         self._align = align
         self._capability = capability
-        self._fitted: list[Buffer] = []
+        self._at_hand: dict[Buffer, str] = {}
 
-    def _add(self, *words: int) -> int:
-        self.words += words
-        return len(self.words) - len(words)
+    def _word(self, value: int) -> int:
+        self.words.append(value)
+        return len(self.words) - 1
 
-    def _operand(self, access: Access) -> Operand:
+    def _access(self, access: Access) -> StaticAccess:
         unit = self._align if access.per == "element" else 1
         terms = tuple(
-            Term(self._add(inner, size, stride // unit), inner > 1, size > 0, block)
+            StaticTerm(self._word(inner), self._word(size), self._word(stride // unit), inner > 1, size > 0, block)
             for inner, size, block, stride in access.terms
         )
-        fitted = self._fitted.index(access.buffer) if access.buffer in self._fitted else -1
         self.buffers.append(access.buffer)
-        format = format_of(access.buffer.dtype, self._capability)
-        return Operand(len(self.buffers) - 1, format, access.per, self._add(access.stride), terms, fitted)
+        return StaticAccess(
+            address=len(self.buffers) - 1,
+            format=format_of(access.buffer.dtype, self._capability),
+            per=access.per,
+            stride_word=self._word(access.stride),
+            terms=terms,
+            at_hand=self._at_hand.get(access.buffer, ""),
+        )
 
-    def step(self, instruction: Instruction, sees_zero_padding: bool) -> Step:
-        operands = tuple(map(self._operand, instruction.operands))
-        if instruction.kind == "fit":
-            self._fitted = [access.buffer for access in instruction.operands]
-        word = self._add(int(np.float32(instruction.number).view(np.int32)))
-        return Step(
-            instruction.kind,
-            word,
-            format_of(instruction.dtype or "float32", self._capability),
-            operands,
-            sees_zero_padding,
+    def instruction(self, instruction: Instruction, sees_zero_padding: bool) -> StaticInstruction:
+        operands = tuple(map(self._access, instruction.operands))
+        if instruction.primitive is Primitive.FIT:
+            buffers = [access.buffer for access in instruction.operands]
+            self._at_hand = dict(zip(buffers, ("scale", "zero_point"), strict=False))
+        return StaticInstruction(
+            primitive=instruction.primitive.value,
+            number_word=self._word(int(np.float32(instruction.number).view(np.int32))),
+            format=format_of(instruction.dtype or "float32", self._capability),
+            operands=operands,
+            sees_zero_padding=sees_zero_padding,
         )
 
 
-def describe(step: Pass, capability: int, tile: Tile | None = None) -> Launch:
-    tile = tile or choose_tile(step)
-    blocked = step.block != step.width or (step.flat and step.code != () and step.code[-1].kind == "range")
-    width = step.width + -step.width % 16 if step.flat else step.width
-    block = step.block if blocked else width
-    align = 1 if _fits_ranges(step) else gcd(width, block, 16, tile.columns)
-    arguments = _Arguments(step, align, capability)
-    steps = tuple(arguments.step(each, index == 0 and not step.flat) for index, each in enumerate(step.code))
-    chunked = not any(each.is_norm or each.is_range for each in steps) and (step.flat or block > tile.columns)
-    block_tiles = -(-width // (block * tile.blocks))
-    chunks = -(-min(block, width) // tile.columns) if chunked else 1
-    arguments.words[:_HEAD_WORDS] = step.rows, width // align, block // align, block_tiles, chunks, step.width
-    widest = max(BITS[buffer.dtype] for buffer in arguments.buffers[:2])
-    sink = step.sink and format_of(step.sink.dtype, capability)
-    variant = Variant(
-        format_of(step.source.dtype, capability),
-        sink,
-        steps,
-        *tile,
-        chunked,
-        blocked,
-        step.flat,
-        align,
-        128 // widest,
-        capability,
+def specialise(pass_: Pass, capability: int, tiling: Tiling | None = None) -> Specialisation:
+    tiling, bands = tiling or choose_tiling(pass_), pass_.bands
+    blocked = pass_.block != pass_.width or (pass_.flat and Primitive.EXTENT in pass_.primitives)
+    width = pass_.width + -pass_.width % _FLAT_MULTIPLE if pass_.flat else pass_.width
+    block = pass_.block if blocked else width
+    align = 1 if _fits_extents(pass_) else gcd(width, block, 16, tiling.columns)
+    chunked = not pass_.primitives & (NORMS | BLOCK_REDUCTIONS) and (pass_.flat or block > tiling.columns)
+    head = Head(
+        rows=pass_.rows,
+        width=width // align,
+        block=block // align,
+        block_tiles=-(-width // (block * tiling.blocks)),
+        chunks=-(-min(block, width) // tiling.columns) if chunked else 1,
+        flat_width=pass_.width,
+        band_rows=bands.rows if bands else 0,
+        band_period=bands.period if bands else 0,
     )
-    programs = -(-step.rows // tile.rows) * block_tiles * chunks
-    return Launch(variant, programs, tuple(arguments.buffers), tuple(arguments.words))
+    arguments = _Arguments(pass_, head, align, capability)
+    code = tuple(arguments.instruction(each, index == 0 and not pass_.flat) for index, each in enumerate(pass_.code))
+    ends = tuple(arguments.buffers[:2])
+    variant = Variant(
+        source=format_of(pass_.source.dtype, capability),
+        sink=pass_.sink and format_of(pass_.sink.dtype, capability),
+        code=code,
+        **tiling._asdict(),
+        chunked=chunked,
+        blocked=blocked,
+        banded=bands is not None,
+        flat=pass_.flat,
+        align=align,
+        vector=128 // max(BITS[buffer.dtype] for buffer in ends),
+        capability=capability,
+    )
+    across = head.block_tiles * head.chunks
+    stretch = Stretch(across, tiling.rows * pass_.width)
+    if pass_.rows == 1 and chunked and not blocked:
+        stretch = Stretch(1, tiling.columns)
+    programs = (bands.within(pass_.rows) if bands else -(-pass_.rows // tiling.rows)) * across
+    overrun = tuple(arguments.buffers) if width != pass_.width else ()
+    return Specialisation(variant, programs, tuple(arguments.buffers), tuple(arguments.words), stretch, overrun)

@@ -1,33 +1,36 @@
-"""The lowerings of the ops that work with scales and zero points."""
+"""The ops that work with scales and zero points."""
 
 from math import prod
 
-from quantwire_kernels.plan import TILE_WIDTH
+from quantwire_kernels.plan import TILE_WIDTH, Primitive
 from quantwire_kernels.planning import arguments
-from quantwire_kernels.planning.builder import Flow, Input
-from quantwire_kernels.planning.fusion import Operand, Primitive, block_counts, ranges_per_block
+from quantwire_kernels.planning.builder import Input
+from quantwire_kernels.planning.fusion import Operand, Pending, block_counts
 from quantwire_kernels.planning.lowerings.base import lower, work_for
+from quantwire_kernels.planning.traced import Traced
 from quantwire_protocol import ops
-from quantwire_protocol.dtypes import FLOATS, INTEGERS, LIMITS, MINIFLOATS, QUANTIZED, is_unsigned
+from quantwire_protocol.dtypes import BITS, FLOATS, INTEGERS, LIMITS, MINIFLOATS, QUANTIZED, is_unsigned
 from quantwire_protocol.errors import ArgumentError
-from quantwire_protocol.tensor import WHOLE, Shape
+from quantwire_protocol.tensor import WHOLE, Blocks
+
+_BAND_ROWS = 256
 
 
-def _begin_quantizing(x: Flow) -> None:
+def _begin_quantizing(x: Traced) -> None:
     if x.dtype not in (*FLOATS, "int32"):
         raise ArgumentError(f"x is {x.dtype}; expected one of {', '.join(FLOATS)} (dequantize it first)")
     x.work_in(work_for(x.dtype))
 
 
-def _quantize(x: Flow, scale: Operand | float, zero_point: Operand | float, dtype: str) -> None:
-    x.apply("div", scale)
+def _quantize(x: Traced, scale: Operand | float, zero_point: Operand | float, dtype: str) -> None:
+    x.apply(Primitive.DIV, scale)
     if zero_point != 0:
-        x.emit(Primitive("rint"))
-        x.apply("add", zero_point)
+        x.emit(Pending(Primitive.RINT))
+        x.apply(Primitive.ADD, zero_point)
     x.cast(dtype)
 
 
-def _scale_tensor(op: ops.Linear, x: Flow, scale_dtype: str | None = None) -> Input | None:
+def _scale_tensor(op: ops.Linear, x: Traced, scale_dtype: str | None = None) -> Input | None:
     """The scale, if it is a tensor. Also checks what says where it applies."""
     if op.axis is not None:
         arguments.resolve_axis("axis", op.axis, x)
@@ -45,28 +48,30 @@ def _scale_tensor(op: ops.Linear, x: Flow, scale_dtype: str | None = None) -> In
     return scale._replace(dtype=dtype, shape=shape)
 
 
-def _zero_point(op: ops.Linear, x: Flow, dtype: str) -> Operand | float:
+def _zero_point(op: ops.Linear, x: Traced, dtype: str) -> Operand | float:
     if op.zero_point is None or isinstance(op.zero_point, int | float):
         arguments.require_zero_point("zero_point", op.zero_point or 0, dtype)
         return op.zero_point or 0
     tensor = arguments.require_tensor("zero_point", op.zero_point)
     # Plain JSON lists are float32, and formats without 4-bit types hold such zero points in 8 bits.
-    if tensor.dtype not in (dtype, dtype.replace("int4", "int8"), *FLOATS):
-        raise ArgumentError(f"zero_point is {tensor.dtype}, which conflicts with {dtype}; expected the same")
+    if tensor.dtype not in (dtype, *FLOATS, *(("int8", "uint8") if BITS[dtype] == 4 else ())):
+        may_be_packed = (dtype, tensor.dtype) == ("uint8", "int8") and isinstance(op, ops.DequantizeLinear)
+        way_out = ', or x_dtype="uint4" or "int4" if x holds packed 4-bit codes' if may_be_packed else ""
+        raise ArgumentError(f"zero_point is {tensor.dtype}, which conflicts with {dtype}; expected the same{way_out}")
     if tensor.dtype != dtype or dtype in MINIFLOATS:
-        x.draft.check(tensor, arguments.require_zero_point, dtype)
+        x.builder.require(tensor, arguments.require_zero_point, dtype)
     operand = arguments.linear("zero_point", tensor, op, x)
     return 0 if dtype in MINIFLOATS else operand
 
 
 @lower.register
-def _quantize_linear(op: ops.QuantizeLinear, x: Flow) -> None:
+def _quantize_linear(op: ops.QuantizeLinear, x: Traced) -> None:
     _begin_quantizing(x)
     implied = getattr(op.zero_point, "dtype", None)
     dtype = op.dtype or (implied if implied in QUANTIZED else "int8")
     scale: Operand | float
     if tensor := _scale_tensor(op, x):
-        x.draft.check(tensor, arguments.require_divisor, x.work)
+        x.builder.require(tensor, arguments.require_divisor, x.work)
         scale = arguments.linear("scale", tensor, op, x)
     else:
         arguments.require_divisor("scale", op.scale, x.work)
@@ -77,56 +82,69 @@ def _quantize_linear(op: ops.QuantizeLinear, x: Flow) -> None:
 
 
 @lower.register
-def _dequantize_linear(op: ops.DequantizeLinear, x: Flow) -> None:
+def _dequantize_linear(op: ops.DequantizeLinear, x: Traced) -> None:
     if x.dtype not in (*QUANTIZED, "int32"):
         raise ArgumentError(f"x is {x.dtype}; expected one of {', '.join(QUANTIZED)} or int32")
     if is_unsigned(x.dtype) and op.zero_point is None and op.x_dtype is None:
         raise ArgumentError(
-            f"x is {x.dtype}, which may be offset codes or raw storage; "
-            "give zero_point (0 if there is none), or x_dtype to relabel it"
+            f"x is {x.dtype}, which may be raw storage or offset codes; give x_dtype if it holds 4-bit values or "
+            "narrow floats, and otherwise zero_point (0 if there is none)"
         )
     x.work_in("float32")
     tensor = _scale_tensor(op, x, op.scale_dtype)
     if (zero_point := _zero_point(op, x, x.dtype)) != 0:
-        x.apply("sub", zero_point)
-    x.apply("mul", arguments.linear("scale", tensor, op, x) if tensor else x.rounded("scale", op.scale))
+        x.apply(Primitive.SUB, zero_point)
+    x.apply(Primitive.MUL, arguments.linear("scale", tensor, op, x) if tensor else x.rounded("scale", op.scale))
     x.cast(op.out_dtype or (tensor.dtype if tensor and tensor.dtype in FLOATS else "float32"))
 
 
 @lower.register
-def _dynamic_quantize(op: ops.DynamicQuantize, x: Flow) -> None:
+def _dynamic_quantize(op: ops.DynamicQuantize, x: Traced) -> None:
     _begin_quantizing(x)
-    draft = x.draft
     blocks = arguments.trimmed(x.shape, op.blocks(x.rank))
     shape = () if op.per_tensor else block_counts(x.shape, blocks)
-    scale = Operand(draft.output("scale", "float32", shape), blocks)
-    fitted = [scale]
+    scale = Operand(x.builder.output("scale", "float32", shape), blocks)
+    zero_point = None
     if op.symmetric is False or is_unsigned(op.dtype):
-        fitted.append(Operand(draft.allocate("float32", prod(shape)), blocks))
-        draft.last_passes.append((fitted[1].buffer, draft.output("zero_point", op.dtype, shape)))
+        zero_point = Operand(x.builder.allocate("float32", prod(shape)), blocks)
+        x.builder.convert_last(zero_point.buffer, x.builder.output("zero_point", op.dtype, shape))
+    fitted = (scale, zero_point) if zero_point else (scale,)
     if not x.size:
         for operand, value in zip(fitted, (1, LIMITS[op.dtype][0]), strict=False):
-            draft.fill(operand.buffer, value)
-    elif (op.per_tensor and x.rank) or any(block != 1 for block in op.blocks(x.rank)[:-1]):
-        _fit_across_rows(x, op.dtype, fitted, blocks)
+            x.builder.fill(operand.buffer, value)
+    elif op.per_tensor and x.rank:
+        _fit_to(_extents(x), (WHOLE,), fitted, op.dtype)
+    elif any(block != 1 for block in op.blocks(x.rank)[:-1]):
+        _fit_to(*_merged_rows(x, blocks), fitted, op.dtype)
     else:
-        x.emit(Primitive("fit", tuple(fitted), dtype=op.dtype))
-    _quantize(x, scale, fitted[1] if fitted[1:] else 0, op.dtype)
+        x.emit(Pending(Primitive.FIT, fitted, dtype=op.dtype))
+    _quantize(x, scale, zero_point or 0, op.dtype)
 
 
-def _fit_across_rows(x: Flow, dtype: str, fitted: list[Operand], blocks: Shape) -> None:
-    """One pass notes the range of each row's part of a block; a second fits each block's ranges."""
-    shape, groups = x.shape, fitted[0].buffer.length
-    whole = not any(blocks)
-    if whole:
-        shape, blocks = (x.size,), (TILE_WIDTH,)
-    length = 2 * prod(block_counts(shape, blocks)) * ranges_per_block(shape, blocks)
-    # Short blocks and spare places leave gaps, and zero is in every range.
-    ranges = x.draft.allocate(x.work, length, zeroed=not whole)
-    first = Flow(x.draft, x.materialize(), shape, x.work)
-    first.emit(Primitive("range", (Operand(ranges, blocks),)))
-    first.store(None)
-    second = Flow(x.draft, ranges, (length,) if whole else (groups, length // groups), x.work)
-    per_row = (WHOLE,) if whole else (1, WHOLE)
-    second.emit(Primitive("fit", tuple(Operand(each.buffer, per_row) for each in fitted), dtype=dtype))
-    second.store(None)
+def _fit_to(summary: Traced, blocks: Blocks, fitted: tuple[Operand, ...], dtype: str) -> None:
+    """Fits each scale to a block of a smaller tensor, which has the same range as its block of x."""
+    summary.emit(Pending(Primitive.FIT, tuple(Operand(each.buffer, blocks) for each in fitted), dtype=dtype))
+    summary.store(None)
+
+
+def _extents(x: Traced) -> Traced:
+    """A pair of values for each stretch of x, so that many threads can share the reading."""
+    pairs = x.builder.allocate(x.work, 2 * -(-x.size // TILE_WIDTH))
+    flat = x.reshaped((x.size,))
+    flat.emit(Pending(Primitive.EXTENT, (Operand(pairs, (TILE_WIDTH,)),)))
+    flat.store(None)
+    return Traced(x.builder, pairs, (pairs.length,), x.work)
+
+
+def _merged_rows(x: Traced, blocks: Blocks) -> tuple[Traced, Blocks]:
+    """A tensor in which each block of x lies within one row, and its blocks."""
+    merged = x.reshaped(x.shape)
+    for axis, block in enumerate(blocks[:-1]):
+        size = x.shape[axis]
+        if block is WHOLE or block >= size > 4 * _BAND_ROWS:  # One long band would be one thread's work.
+            merged = merged.bounds(axis, _BAND_ROWS) if size > 4 * _BAND_ROWS else merged
+            merged = merged.bounds(axis, merged.shape[axis]) if size > 1 else merged
+        elif block != 1:
+            merged = merged.bounds(axis, block)
+    values_per_column, last = merged.shape[-1] // x.shape[-1], blocks[-1]
+    return merged, (*(1,) * (x.rank - 1), last if last is WHOLE else last * values_per_column)

@@ -1,1 +1,1 @@
-"""The Arrow encoding: a table in, a table out."""
+"""Arrow tables, as a server and the SDK both read and write them."""

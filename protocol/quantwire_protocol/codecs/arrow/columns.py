@@ -1,23 +1,24 @@
 """Between a table's column and a tensor whose leading axis is the table's rows."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from quantwire_protocol.codecs.arrow import extensions
 from quantwire_protocol.dtypes import BITS, NUMPY, PLAIN
 from quantwire_protocol.errors import ArgumentError, show
-from quantwire_protocol.tensor import Spec, Tensor
+from quantwire_protocol.tensor import MAIN_OUTPUT, Spec, Tensor
 
 DTYPE_KEY = b"quantwire.dtype"
 Mask = NDArray[np.bool_] | None
 
 _NATIVE = {name: pa.from_numpy_dtype(NUMPY[name]) for name in PLAIN}
-_DTYPES = {kind: name for name, kind in _NATIVE.items()}
+_DTYPES = {kind: name for name, kind in _NATIVE.items()} | {pa.binary(2): "uint16"}  # Lance stores bfloat16 so.
 _VIEWS = (pa.ListViewType, pa.LargeListViewType)
 _LISTS = (pa.FixedSizeListType, pa.ListType, pa.LargeListType, *_VIEWS)
 
@@ -33,14 +34,13 @@ def find(schema: pa.Schema, name: str | None) -> int:
     return found[0]
 
 
-def added_name(column: str, output: str, taken: Sequence[str]) -> str:
-    if (name := f"{column}_{output}") in taken:
-        raise ArgumentError(f"the output {output} would be added as {show(name)}, which is taken; rename that column")
-    return name
-
-
 def present_rows(array: pa.Array) -> Mask:
     return array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
+
+
+class Written(NamedTuple):
+    field: pa.Field
+    array: pa.Array
 
 
 class Column:
@@ -48,21 +48,30 @@ class Column:
 
     def __init__(self, field: pa.Field) -> None:
         self.field = field
-        self._tensor_type = field.type if isinstance(field.type, pa.FixedShapeTensorType) else None
         self._levels: list[Any] = []
-        kind = field.type.storage_type if self._tensor_type else field.type
-        while isinstance(kind, _LISTS):
+        leaf = field
+        while isinstance(kind := extensions.storage_type(leaf.type), _LISTS):
             self._levels.append(kind)
-            kind = kind.value_type
+            leaf = kind.value_field
         if kind not in _DTYPES:
             raise ArgumentError(
                 f"column {show(field.name)} is {show(str(field.type))}; "
                 f"expected numbers, lists or fixed-shape tensors of {', '.join(_NATIVE)}"
             )
         self._storage = _DTYPES[kind]
+        self._lance_leaf = leaf if extensions.name_of(leaf) == extensions.LANCE_BFLOAT16 else None
         self._sizes: list[int | None] = [getattr(level, "list_size", None) for level in self._levels]
-        self._permutation = self._tensor_type and self._tensor_type.permutation
+        self._tensors = extensions.FlatTensors.of(field, is_flat_list=len(self._levels) == 1)
+        self.permutation = self._tensors.permutation if self._tensors else None
+        if self._tensors:
+            if self._sizes[0] not in (None, prod(self._tensors.shape)):
+                raise ArgumentError(f"the lists of column {show(field.name)} do not have its shape's length")
+            self._sizes[0] = prod(self._tensors.shape)
         self._rows_read = 0
+
+    @property
+    def knows_shape(self) -> bool:
+        return None not in self._sizes
 
     def read(self, array: pa.Array, present: Mask) -> Generator[int, None, pa.Array]:
         """The elements of the `present` rows. Yields the size of each copy before making it."""
@@ -72,8 +81,8 @@ class Column:
             row = position // per_row if present is None else np.flatnonzero(present)[position // per_row]
             return ArgumentError(f"row {first_row + row} of column {show(self.field.name)} {problem}")
 
-        array = array.storage if self._tensor_type else array
-        if present is not None or self._permutation:
+        array = extensions.storage(array)
+        if present is not None or self.permutation:
             yield 3 * array.get_total_buffer_size() + 16 * len(array)
         array = array if present is None else array.filter(present)
         per_row = 1
@@ -93,57 +102,64 @@ class Column:
             if isinstance(array.type, _VIEWS):  # Views may overlap, and so hold far more than their bytes.
                 element = -(-array.values.get_total_buffer_size() // max(len(array.values), 1))
                 yield 2 * len(array) * (self._sizes[depth] or 0) * max(element, 8)
-            array = array.flatten()
+            array = extensions.storage(array.flatten())
         return array
 
     def tensor(self, elements: pa.Array, rows: int, unknown_size: int) -> Tensor:
         """Call this once every batch is read: a list column without rows has no width of its own."""
         sizes = [unknown_size if size is None else size for size in self._sizes]
-        spec = Spec.parse(self._storage, [rows, *(self._tensor_type.shape if self._tensor_type else sizes)])
-        values = elements.to_numpy() if len(elements) else np.empty(0, NUMPY[self._storage])
+        spec = Spec.parse(self._storage, [rows, *(self._tensors.shape if self._tensors else sizes)])
+        values = np.empty(0, NUMPY[self._storage])
+        if len(elements):
+            values = elements.view(_NATIVE[self._storage]).to_numpy()
         array = values.reshape(spec.shape)
-        if self._permutation:
-            array = array.transpose(0, *(axis + 1 for axis in self._permutation))
+        if self.permutation:
+            array = array.transpose(0, *(axis + 1 for axis in self.permutation))
         tensor = Tensor.from_numpy(array)
-        tag = (self.field.metadata or {}).get(DTYPE_KEY)
-        spec = tensor.spec.relabel(tag and tag.decode(errors="replace"), DTYPE_KEY.decode())
+        tag = b"bfloat16" if self._lance_leaf else (self.field.metadata or {}).get(DTYPE_KEY)
+        spec = tensor.spec.relabel(tag.decode(errors="replace") if tag else None, DTYPE_KEY.decode())
         if spec.shape[0] != rows:
             raise ArgumentError(f"column {show(self.field.name)} is 4-bit, so each row must be a list")
         return Tensor(*spec, tensor.data)
 
-    def write(self, name: str, tensor: Tensor, present: Mask) -> pa.Array:
+    def write(self, output: str, tensor: Tensor, present: Mask) -> Written:
         """An output in this column's form, with its null rows back in place."""
-        if tensor.dtype not in _NATIVE:
-            if BITS[tensor.dtype] == 4 and len(tensor.shape) == 1:
-                raise ArgumentError("a 4-bit result travels two to a byte, so each row must be a list")
-            tensor = tensor.as_storage(name)
-        values = tensor.to_numpy()
-        if self._permutation and name == "y":
-            values = values.transpose(0, *(np.argsort(self._permutation) + 1))
+        is_main, tag = output == MAIN_OUTPUT, tensor.spec.tag(output)
+        if tag and BITS[tag] == 4 and len(tensor.shape) == 1:
+            raise ArgumentError("a 4-bit result travels two to a byte, so each row must be a list")
+        values = tensor.as_storage(output).to_numpy()
+        if self.permutation and is_main:
+            values = values.transpose(0, *(np.argsort(self.permutation) + 1))
         inner = values.shape[1:]
         levels = self._levels[: len(inner)]
-        sizes = (prod(inner),) if self._tensor_type and inner else inner
+        sizes = (prod(inner),) if self._tensors and inner else inner
         nulls = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
         if present is not None and (not levels or isinstance(levels[0], pa.FixedSizeListType)):
             spread = np.zeros((len(present), *inner), values.dtype)
             spread[present] = values
             values = spread
+        # Only the main output inherits the fields' metadata, which holds ids that must stay unique.
+        fields = [
+            each if is_main else each.remove_metadata() for each in (self.field, *(k.value_field for k in levels))
+        ]
         buffers = [None if levels else nulls, pa.py_buffer(values.ravel())]
-        array = pa.Array.from_buffers(_NATIVE[tensor.dtype], values.size, buffers)
+        array = pa.Array.from_buffers(_NATIVE[values.dtype.name], values.size, buffers)
+        if self._lance_leaf and is_main and tag == "bfloat16":
+            field, array, tag = self._lance_leaf, array.view(self._lance_leaf.type), None
+        else:
+            field = extensions.retyped(fields[-1], array.type)
         for depth in reversed(range(len(levels))):
             outermost = (present, nulls) if depth == 0 else (None, None)
-            array = _nest(levels[depth], array, len(values) * prod(sizes[:depth]), sizes[depth], *outermost)
-        if self._tensor_type and inner:
-            same_axes = self._tensor_type if name == "y" else None
-            kind = pa.fixed_shape_tensor(
-                _NATIVE[tensor.dtype], inner, same_axes and same_axes.dim_names, same_axes and same_axes.permutation
-            )
-            array = pa.ExtensionArray.from_storage(kind, array.view(kind.storage_type))
-        return array
+            count = len(values) * prod(sizes[:depth])
+            array = _nest(levels[depth], Written(field, array), count, sizes[depth], *outermost)
+            field = extensions.retyped(fields[depth], array.type)
+        if self._tensors and inner:
+            field, array = self._tensors.like(field, array, inner, same_axes=is_main)
+        return Written(extensions.with_metadata(field, {DTYPE_KEY: tag.encode() if tag else None}), array)
 
 
-def _nest(like: Any, child: pa.Array, count: int, size: int, present: Mask, nulls: Any) -> pa.Array:
-    field = like.value_field.with_type(child.type)
+def _nest(like: Any, elements: Written, count: int, size: int, present: Mask, nulls: Any) -> pa.Array:
+    field, child = elements
     if isinstance(like, pa.FixedSizeListType):
         return pa.Array.from_buffers(pa.list_(field, size), count, [nulls], children=[child])
     make, index = {
@@ -157,11 +173,3 @@ def _nest(like: Any, child: pa.Array, count: int, size: int, present: Mask, null
     np.cumsum(lengths, out=offsets[1:])
     buffers = [offsets, lengths] if isinstance(like, _VIEWS) else [offsets]
     return pa.Array.from_buffers(make(field), len(lengths), [nulls, *map(pa.py_buffer, buffers)], children=[child])
-
-
-def tagged(field: pa.Field, output: str, dtype: str) -> pa.Field:
-    """The field, saying which dtype it holds if Arrow has no type for it."""
-    metadata = {key: value for key, value in (field.metadata or {}).items() if key != DTYPE_KEY}
-    if dtype not in _NATIVE and output != "zero_point":
-        metadata[DTYPE_KEY] = dtype.encode()
-    return field.with_metadata(metadata) if metadata else field.remove_metadata()

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from quantwire_protocol.codecs import Part
+from quantwire_protocol.codecs.base import Part
 from quantwire_protocol.errors import MalformedError
 
 MAGIC = b"ARROW1"

@@ -1,0 +1,61 @@
+"""Streams record batches through an op, and into a writer."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from quantwire.files.run import PIECE_BYTES, FileRun, overlapped
+from quantwire.tables import TableCall
+from quantwire_protocol.codecs.arrow.table import Rows
+
+
+class _Piece(NamedTuple):
+    table: pa.Table
+    batches: list[list[Rows]]
+    """For each column that the op runs on."""
+
+
+def _tables(batches: Iterable[pa.RecordBatch], schema: pa.Schema, calls: list[TableCall]) -> Iterator[pa.Table]:
+    """Of about PIECE_BYTES, and at least one. The first goes on until it shows what shape each column's rows have."""
+    gathered, size, yielded = [], 0, False
+    unseen = {call.columns.indices["x"] for call in calls if not call.columns.x.knows_shape}
+    for batch in batches:
+        rows = max(1, PIECE_BYTES * len(batch) // max(batch.nbytes, 1))
+        for start in range(0, len(batch), rows):
+            gathered.append(part := batch.slice(start, rows))
+            size += part.nbytes
+            unseen = {index for index in unseen if part.column(index).null_count == len(part)}
+            if size >= PIECE_BYTES // 2 and not unseen:
+                yield pa.Table.from_batches(gathered, schema)
+                gathered, size, yielded = [], 0, True
+    if gathered or not yielded:
+        yield pa.Table.from_batches(gathered, schema)
+
+
+def stream_table(
+    run: FileRun,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    open_writer: Callable[[Any, pa.Schema], Any],
+    share: Callable[[pa.Table], float],
+) -> None:
+    names: list[Any] = list(dict.fromkeys(run.columns)) or [None]
+    calls = [TableCall(run.op, schema, name, run.arguments) for name in names]
+    target, writer = run.drafts.open(run.target), None
+
+    def compute(piece: _Piece) -> tuple[pa.Table, float]:
+        table = piece.table
+        for call, rows in zip(calls, piece.batches, strict=True):
+            table = run.transport.drive(call.run(run.transport, table, rows))
+        return table, share(piece.table)
+
+    pieces = (_Piece(table, [call.read(table) for call in calls]) for table in _tables(batches, schema, calls))
+    try:
+        for result, done in overlapped(compute, pieces):
+            writer = writer or open_writer(target, result.schema)
+            writer.write_table(result)
+            run.advance(len(result), done)
+    finally:
+        if writer is not None:
+            writer.close()

@@ -1,0 +1,152 @@
+"""What a lowering works on: a tensor part-way through a chain, which notes what is done to it."""
+
+from math import prod
+
+import numpy as np
+
+from quantwire_kernels.plan import FURTHER, Access, Bands, Buffer, Instruction, Pass, Primitive
+from quantwire_kernels.planning.builder import PlanBuilder
+from quantwire_kernels.planning.fusion import Operand, Pending, View, find_view, instruction
+from quantwire_protocol.dtypes import BITS
+from quantwire_protocol.errors import ArgumentError
+from quantwire_protocol.tensor import WHOLE, Shape, Spec
+
+
+class Traced:
+    """Gathers primitives into a pass, and starts another wherever no one view serves them all."""
+
+    def __init__(self, builder: PlanBuilder, source: Buffer, shape: Shape, work: str = "float32") -> None:
+        self.builder = builder
+        self.dtype = source.dtype
+        self.shape = shape
+        self.work = work
+        self.relabelled: dict[str, str] = {}
+        """What each storage dtype has been said to hold."""
+        self._source = source
+        self._pending: list[Pending] = []
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def work_in(self, work: str) -> None:
+        if work != self.work:
+            self.materialize()
+            self.work = work
+
+    def relabel(self, dtype: str | None) -> None:
+        spec = Spec(self.dtype, self.shape).relabel(dtype, "x_dtype")
+        if spec.dtype != self.dtype:
+            self._source = self.materialize()._replace(dtype=spec.dtype, length=prod(spec.shape))
+            self.relabelled[self.dtype] = spec.dtype
+            self.dtype, self.shape = spec
+
+    def rounded(self, name: str, number: float) -> float:
+        """An argument as the work type holds it."""
+        with np.errstate(over="ignore"):
+            value = float(np.dtype(self.work).type(float(number)))
+        if not np.isfinite(value):
+            raise ArgumentError(f"{name} is {float(number)}; expected a number that is finite in {self.work}")
+        return value
+
+    def apply(self, primitive: Primitive, by: Operand | float) -> None:
+        if not isinstance(by, Operand):
+            self.emit(Pending(primitive, number=by))
+            return
+        if self.work == "float32" and by.buffer.dtype not in self.builder.operand_dtypes:
+            widened = self.builder.convert(by.buffer, self.builder.allocate("float32", by.buffer.length))
+            by = Operand(widened, by.blocks)
+        self.emit(Pending(primitive, (by,)))
+
+    def look_up(self, table: Buffer) -> None:
+        """The table has an entry for every code, so that no data can point outside it."""
+        if self.dtype not in ("uint4", "uint8") or table.length != 1 << BITS[self.dtype]:
+            raise ArgumentError(f"a table of {table.length} values cannot decode {self.dtype}")
+        self.apply(Primitive.LOOKUP, Operand(table, (WHOLE,) * self.rank))
+
+    def refuse_nan(self) -> None:
+        self.builder.status = self.builder.status or self.builder.allocate("int32", 1, FURTHER, zeroed=True)
+        self.emit(Pending(Primitive.FLAG_NAN, (Operand(self.builder.status, (WHOLE,) * self.rank),)))
+
+    def cast(self, dtype: str) -> None:
+        """Ends an op: its one rounding."""
+        self.emit(Pending(Primitive.CAST, dtype=dtype))
+        self.dtype = dtype
+
+    def bounds(self, axis: int, block: int) -> "Traced":
+        """The least and the greatest value of each block along an axis. They lie side by side on the last one."""
+        bands, width = Bands(block, self.shape[axis]), prod(self.shape[axis + 1 :])
+        shape = (*self.shape[:axis], bands.per_period, *self.shape[axis + 1 : -1], 2 * self.shape[-1])
+        pairs = self.builder.allocate(self.work, prod(shape))
+        code = (Instruction(Primitive.COLUMN_BOUNDS, (Access(pairs),)),)
+        rows = self.size // width
+        self.builder.passes.append(Pass(self.materialize(), code, None, self.work, rows, width, width, bands=bands))
+        return Traced(self.builder, pairs, shape, self.work)
+
+    def reshaped(self, shape: Shape) -> "Traced":
+        """Another reader of the same values."""
+        return Traced(self.builder, self.materialize(), shape, self.work)
+
+    def emit(self, pending: Pending) -> None:
+        if self.size and self._pending and self._view([*self._pending, pending]) is None:
+            self.materialize()
+        self._pending.append(pending)
+
+    def materialize(self) -> Buffer:
+        """Writes out what is pending."""
+        if self._pending:
+            last = self._pending[-1]
+            sink = self.builder.borrow(last.dtype if last.primitive is Primitive.CAST else self.work, self.size)
+            self.store(sink)
+            self.builder.give_back(self._source)
+            self._source = sink
+        return self._source
+
+    def store(self, sink: Buffer | None) -> None:
+        pending, self._pending = self._pending, []
+        if not self.size:
+            return
+        view = self._view(pending)
+        assert view is not None
+        source, target = self._source, sink
+        # A kernel cannot start a row or a block in the middle of a byte; float16 holds any 4-bit value.
+        if self.work == "float32" and _splits_bytes(view):
+            if BITS[source.dtype] == 4:
+                source = self.builder.convert(source, self.builder.borrow("float16", self.size))
+            if sink and BITS[sink.dtype] == 4:
+                target = self.builder.borrow("float16", self.size)
+        if target is sink and pending and pending[-1].primitive is Primitive.CAST:
+            pending.pop()
+        code = tuple(
+            instruction(self._shape, view, self._ranked(each))
+            for each in pending
+            if each.primitive is not Primitive.CAST or each.dtype != self.work
+        )
+        rows = self.size // view.width
+        self.builder.passes.append(Pass(source, code, target, self.work, rows, view.width, view.block, view.flat))
+        if target and sink and target is not sink:
+            self.builder.convert(target, sink)
+            self.builder.give_back(target)
+        if source is not self._source:
+            self.builder.give_back(source)
+
+    @property
+    def _shape(self) -> Shape:
+        return self.shape or (1,)
+
+    def _ranked(self, pending: Pending) -> Pending:
+        if self.shape:
+            return pending
+        return pending._replace(operands=tuple(Operand(each.buffer, (WHOLE,)) for each in pending.operands))
+
+    def _view(self, pending: list[Pending]) -> View | None:
+        return find_view(self._shape, [self._ranked(each) for each in pending])
+
+
+def _splits_bytes(view: View) -> bool:
+    odd_rows = view.width % 2 and not view.flat
+    return bool(odd_rows or (view.block != view.width and view.block % 2))

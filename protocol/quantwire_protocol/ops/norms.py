@@ -1,0 +1,51 @@
+"""The ops that normalise."""
+
+from typing import ClassVar
+
+from quantwire_protocol.ops.base import FloatResult, by_rows
+from quantwire_protocol.ops.fields import Axis, Epsilon, TensorArgument
+from quantwire_protocol.tensor import MAIN_OUTPUT, WHOLE
+
+
+class _AxesNorm(FloatResult):
+    number_arguments = ("epsilon",)
+
+    weight: TensorArgument | None = None
+    begin_norm_axis: Axis = -1
+    epsilon: Epsilon = 1e-5
+
+    def rows_together(self, rank: int) -> int | None:
+        return WHOLE if self.begin_norm_axis in (0, -rank) else 1
+
+
+class LayerNorm(_AxesNorm):
+    """Zero mean and unit variance over the trailing axes, then `* weight + bias`."""
+
+    op = "layer_norm"
+    example: ClassVar = {"x": [[1, 2, 3, 4]], "weight": [1, 1, 2, 2], "bias": [0, 0, 0, 1]}
+    tensor_arguments = ("weight", "bias")
+    outputs = by_rows(MAIN_OUTPUT, "mean", "variance")
+
+    bias: TensorArgument | None = None
+    return_stats: bool = False
+
+
+class RmsNorm(_AxesNorm):
+    """Unit root mean square over the trailing axes, then `* weight`: ONNX RMSNormalization."""
+
+    op = "rms_norm"
+    example: ClassVar = {"x": [[1, 2, 3, 4]], "weight": [1, 1, 2, 2]}
+    tensor_arguments = ("weight",)
+
+
+class L2Normalize(FloatResult):
+    """`x / max(norm(x), epsilon)` over the last axis."""
+
+    op = "l2_normalize"
+    example: ClassVar = {"x": [[3, 4]]}
+    number_arguments = ("epsilon",)
+
+    epsilon: Epsilon = 1e-12
+
+    def rows_together(self, rank: int) -> int | None:
+        return 1 if rank > 1 else WHOLE

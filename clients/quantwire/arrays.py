@@ -1,6 +1,7 @@
 """Between callers' arrays and tensors. Torch is used only if the caller has already imported it."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from quantwire_protocol.call import freeze
 from quantwire_protocol.codecs.json_text import tensor_reader
 from quantwire_protocol.codecs.json_values import literal
-from quantwire_protocol.dtypes import BITS, NUMPY
+from quantwire_protocol.dtypes import BITS, NUMPY, PLAIN
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.tensor import MAX_RANK, Spec, Tensor
 
@@ -16,15 +17,20 @@ from quantwire_protocol.tensor import MAX_RANK, Spec, Tensor
 _WIDER = {"int4": "int8", "uint4": "uint8", "float4_e2m1fn": "float8_e4m3fn"}
 
 
-def _is_torch(value: object) -> bool:
+def is_torch(value: object) -> bool:
     return not isinstance(value, np.ndarray) and isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+@cache
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def stacked(value: Any) -> Any:
     """Rows that are arrays of their own, in a list or a pandas Series, as one array. Anything else as it is."""
     is_sequence = isinstance(value, list | tuple) or (getattr(value, "dtype", None) == "O" and value.ndim == 1)
     first: Any = next(iter(value), None) if is_sequence else None
-    if not (_is_torch(first) or isinstance(first, np.ndarray) or (isinstance(first, list) and hasattr(value, "ndim"))):
+    if not (is_torch(first) or isinstance(first, np.ndarray) or (isinstance(first, list) and hasattr(value, "ndim"))):
         return value
     rows = list(value)
     if isinstance(first, list):
@@ -37,18 +43,23 @@ def stacked(value: Any) -> Any:
         ):
             found = f"{row.dtype} {list(row.shape)}" if isinstance(row, type(first)) else show(row)
             raise ArgumentError(f"row {index} is {found}; expected {first.dtype} {list(first.shape)}, as the first is")
-    if _is_torch(first):
+    if is_torch(first):
         return sys.modules["torch"].stack(rows)
     return (np.ma.stack if isinstance(first, np.ma.MaskedArray) else np.stack)(rows)
 
 
 def _from_torch(array: Any, card: str | None) -> Tensor:
     torch = sys.modules["torch"]
-    dtype, shape = str(array.dtype).removeprefix("torch."), tuple(array.shape)
+    dtype = _dtype_name(array.dtype)
+    if dtype in PLAIN and array.is_cpu and array.layout is torch.strided:
+        return to_tensor(array.numpy(force=True))
+    shape = tuple(array.shape)
     if dtype == "float4_e2m1fn_x2" and shape:
         dtype, shape = "float4_e2m1fn", (*shape[:-1], 2 * shape[-1])
     elif BITS.get(dtype, 0) < 8 or array.layout != torch.strided:
         raise ArgumentError(f"cannot send a {array.layout} tensor of {array.dtype}; expected dense {', '.join(BITS)}")
+    if len(shape) > MAX_RANK:
+        Spec.parse(dtype, shape)
     if not array.numel():
         return Tensor(dtype, shape, np.empty(0, np.uint8))
     dense = array.detach().resolve_neg().contiguous()
@@ -60,23 +71,26 @@ def to_tensor(value: Any, card: str | None = None) -> Tensor:
     """Shares the value's memory where it can. What is on the device `card` stays there."""
     if type(value) is np.ndarray and value.ndim <= MAX_RANK and not value.dtype.hasobject:
         return Tensor.from_numpy(value)
+    if is_torch(value) or (not isinstance(value, Tensor) and is_torch(value := stacked(value))):
+        return _from_torch(value, card)
     if isinstance(value, Tensor):
         return value
-    value = stacked(value)
     if isinstance(value, list | tuple | dict | str):
         return tensor_reader({})(literal(freeze(value)))
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise ArgumentError("cannot send a masked array; fill it first")
-    tensor = _from_torch(value, card) if _is_torch(value) else Tensor.from_numpy(np.asarray(value))
+    tensor = Tensor.from_numpy(np.asarray(value))
     Spec.parse(*tensor.spec)
     return tensor
 
 
 def like(example: Any, tensor: Tensor) -> Any:
     """The tensor as the kind of array that `example` is, and on its device."""
-    if not _is_torch(example):
+    if type(example) is np.ndarray or not is_torch(example):
         return tensor.on_host().to_numpy()
     torch = sys.modules["torch"]
+    if tensor.dtype in PLAIN and example.is_cpu:
+        return torch.from_numpy(tensor.on_host().to_numpy())
     dtype = getattr(torch, _WIDER.get(tensor.dtype, tensor.dtype))
     if not len(tensor.data):
         return torch.empty(tensor.shape, dtype=dtype, device=example.device)
@@ -89,9 +103,9 @@ def like(example: Any, tensor: Tensor) -> Any:
 
 
 def require_writable(out: Any) -> None:
-    if _is_torch(out) and any(size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)):
+    if is_torch(out) and any(size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)):
         raise ArgumentError("out is expanded, so its elements share memory; expected a writable tensor")
-    if not (_is_torch(out) or (isinstance(out, np.ndarray) and out.flags.writeable)):
+    if not (is_torch(out) or (isinstance(out, np.ndarray) and out.flags.writeable)):
         raise ArgumentError(
             f"out is {'read-only' if isinstance(out, np.ndarray) else show(out)}; expected a writable array"
         )
@@ -105,9 +119,9 @@ def _overlap(first: Any, second: Any) -> bool:
 
 def as_destination(out: Any, inputs: list[Tensor], card: str | None) -> Tensor | None:
     """`out` as memory that a kernel may fill, if it is laid out as a result is and overlaps no input."""
-    if _is_torch(out):
+    if is_torch(out):
         is_dense = out.layout == sys.modules["torch"].strided and out.is_contiguous() and not out.is_neg()
-        is_plain = is_dense and str(out.device) in ("cpu", card) and str(out.dtype).removeprefix("torch.") in BITS
+        is_plain = is_dense and str(out.device) in ("cpu", card) and _dtype_name(out.dtype) in BITS
     else:
         is_plain = type(out) is np.ndarray and out.flags.c_contiguous and out.dtype.isnative and out.dtype.name in BITS
     if not is_plain or out.ndim > MAX_RANK or BITS[(tensor := to_tensor(out, card)).dtype] < 8:
@@ -117,10 +131,10 @@ def as_destination(out: Any, inputs: list[Tensor], card: str | None) -> Tensor |
 
 def write_into(out: Any, tensor: Tensor) -> None:
     result = like(out, tensor)
-    dtype = out.dtype if _is_torch(out) else out.dtype.newbyteorder("=")
+    dtype = out.dtype if is_torch(out) else out.dtype.newbyteorder("=")
     if (dtype, out.shape) != (result.dtype, result.shape):
         raise ArgumentError(f"out is {out.dtype} {list(out.shape)}; expected {tensor.spec}, as the result is")
-    if _is_torch(out):
+    if is_torch(out):
         out.detach().copy_(result)
     else:
         out[...] = result
@@ -128,5 +142,5 @@ def write_into(out: Any, tensor: Tensor) -> None:
 
 def note_written(out: Any) -> None:
     """So that autograd knows, as it would after `copy_`."""
-    if _is_torch(out) and not out.is_inference():
+    if is_torch(out) and not out.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(out)

@@ -29,6 +29,8 @@ def plain(op: object, arguments: Mapping[str, Any]) -> Arguments:
 
 
 def _plain_value(op: str, name: str, value: Any) -> Any:
+    if arrays.is_torch(value):
+        return value
     if isinstance(value, np.generic):
         # As in ONNX, the type of a scalar such as np.uint8(128) has a meaning.
         is_tensor = name == "x" or (op in OPS and name in OPS[op].tensor_arguments and value.itemsize < 4)

@@ -5,19 +5,23 @@ A call's tensors are kept apart from its other arguments, each under its path: `
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from pydantic_core import to_json
 
 from quantwire_protocol.errors import ArgumentError, QuantwireError, show
 from quantwire_protocol.ops import MAX_STEPS, OPS, Op
 from quantwire_protocol.ops.fields import is_tensor
-from quantwire_protocol.tensor import Tensors
+from quantwire_protocol.tensor import Shape, Tensor, Tensors
 
 T = TypeVar("T")
 Arguments = dict[str, Any]
+Signature = tuple[tuple[str, str, Shape], ...]
+"""Each tensor's path, dtype and shape."""
+_NUMBERS = (float, int, bool)
 _STRUCTURES = ("steps", "block_size")  # Lists that are not tensors.
 
 
@@ -33,23 +37,32 @@ class Call(NamedTuple):
 
     def each(self) -> list[Tensors]:
         """All the tensors of each item. A call without items is its own one item."""
-        return [self.tensors] if self.items is None else [item | self.tensors for item in self.items]
+        if self.items is None:
+            return [self.tensors]
+        return [item | self.tensors for item in self.items] if self.tensors else self.items
 
     def blame(self, error: QuantwireError, index: int) -> QuantwireError:
         is_batch = self.items is not None and self.columns is None
         return error.within(f"batch item {index}") if is_batch else error
 
 
-def _levels(op: str, arguments: Arguments) -> Iterator[tuple[str, str, Arguments]]:
+def signature_of(tensors: Tensors) -> Signature:
+    return tuple([(path, dtype, shape) for path, (dtype, shape, _) in tensors.items()])
+
+
+def stand_ins(signature: Signature) -> Tensors:
+    """Tensors without their data."""
+    return {path: Tensor(dtype, shape, np.empty(0, np.uint8)) for path, dtype, shape in signature}
+
+
+def _levels(op: str, arguments: Arguments) -> list[tuple[str, str, Arguments]]:
     """The arguments and each of their steps, as (path prefix, op, mapping)."""
-    yield "", op, arguments
-    steps = arguments.get("steps")
-    if isinstance(steps, list):
+    levels = [("", op, arguments)]
+    if isinstance(steps := arguments.get("steps"), list):
         if len(steps) > MAX_STEPS:
             raise ArgumentError(f"steps has {len(steps)} steps; expected 1 to {MAX_STEPS}")
-        for index, step in enumerate(steps):
-            if isinstance(step, dict):
-                yield f"steps.{index}.", str(step.get("op")), step
+        levels += [(f"steps.{n}.", str(step.get("op")), step) for n, step in enumerate(steps) if isinstance(step, dict)]
+    return levels
 
 
 def quoted(name: object) -> str:
@@ -65,13 +78,16 @@ def separate(op: str, arguments: Arguments, convert: Callable[[Any], T]) -> dict
     """Takes every tensor, and every string that names one, out of `arguments`; returns them by path."""
     found = {}
     for prefix, name, level in _levels(op, arguments):
-        takes_names = OPS[name].tensor_arguments if name in OPS else ()
         for key, value in list(level.items()):
-            if key in takes_names if isinstance(value, str) else is_tensor(value) and key not in _STRUCTURES:
-                try:
-                    found[f"{prefix}{key}"] = convert(level.pop(key))
-                except QuantwireError as error:
-                    raise error.within(_place(prefix, name, key)) from None
+            if isinstance(value, str):
+                if name not in OPS or key not in OPS[name].tensor_arguments:
+                    continue
+            elif type(value) in _NUMBERS or key in _STRUCTURES or not is_tensor(value):
+                continue
+            try:
+                found[f"{prefix}{key}"] = convert(level.pop(key))
+            except QuantwireError as error:
+                raise error.within(_place(prefix, name, key)) from None
     return found
 
 
@@ -90,17 +106,14 @@ def combine(op: str, arguments: Arguments, tensors: Mapping[str, Any]) -> Argume
 def _plain(value: object) -> object:
     if isinstance(value, np.generic):
         return value.item()
-    raise ArgumentError(f"cannot send {show(value)}; expected an array, a number, a string or a list")
-
-
-_encode = json.JSONEncoder(default=_plain, check_circular=False).encode
+    raise TypeError(f"found {show(value)}; expected an array, a number, a string or a list")
 
 
 def freeze(arguments: Any) -> str:
     try:
-        return _encode(arguments)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ArgumentError(f"the arguments are not plain JSON: {error}") from None
+        return to_json(arguments, fallback=_plain).decode()
+    except ValueError as error:
+        raise ArgumentError(f"cannot send these arguments: {error}") from None
 
 
 def number_paths(call: Call) -> list[str]:

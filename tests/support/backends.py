@@ -56,8 +56,8 @@ class Local:
         """For what no op lowers to."""
         backend = self.engine.backend
         task = Task(backend.load(plan), [Tensor.from_numpy(each).data for each in inputs])
-        (filled,) = finish(backend.execute([task]))
-        return {name: each.to_numpy() for name, each in plan.results(*filled).items()}
+        finish(backend.execute([task]))
+        return {name: each.to_numpy() for name, each in task.results().items()}
 
     def __call__(self, op, x, **arguments):
         return self.run(op, x, **arguments)["y"]

@@ -40,8 +40,9 @@ class FaultyBackend(ReferenceBackend):
             Path(os.environ["GATE"]).with_name("trace").touch()
         if shape == (SLOW,):
             wait_for_the_gate()
-        filled = yield from super().execute(tasks)
-        return [each._replace(main=each.main + 1) for each in filled] if os.getenv("WRONG") else filled
+        yield from super().execute(tasks)
+        if os.getenv("WRONG"):
+            tasks[0].main += 1
 
 
 def tuned_backend(device):

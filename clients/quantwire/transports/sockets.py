@@ -6,6 +6,7 @@ arrays go to the kernel from where they lie, and the reply is read straight into
 
 import asyncio
 import os
+import re
 import select
 import socket
 from collections.abc import Generator, Mapping
@@ -26,6 +27,10 @@ Waits = Generator[int, None, T]
 """Yields READ or WRITE whenever the socket is not ready for it."""
 
 _FIRST_READ_BYTES = 64 << 10
+# Matching this takes a fifth of the time that parsing it would.
+_SERVERS_OWN_HEAD = re.compile(
+    rb"HTTP/1\.1 200 OK\r\ncontent-type: \S+\r\ncontent-length: (\d+)\r\nx-request-id: \S+\r\n\r\n"
+)
 _MAX_PARTS = 512  # Under IOV_MAX.
 
 
@@ -53,7 +58,7 @@ def _more(connection: socket.socket) -> Waits[bytes]:
             continue
 
 
-def _read_sized(connection: socket.socket, start: bytes, size: int) -> Waits[Bytes]:
+def _read_sized(connection: socket.socket, start: Part, size: int) -> Waits[Bytes]:
     body = np.empty(size, np.uint8)
     view, filled = body.data, len(start)
     view[:filled] = start
@@ -87,7 +92,11 @@ class _Parsed:
 
 def _read_reply(connection: socket.socket) -> Waits[tuple[Incoming, bool]]:
     """The reply, and whether the connection can take another request."""
-    data, status = b"", 0
+    data, status = (yield from _more(connection)), 0
+    if usual := _SERVERS_OWN_HEAD.match(data):
+        return Incoming(
+            200, {}, (yield from _read_sized(connection, memoryview(data)[usual.end() :], int(usual[1])))
+        ), True
     while status < 200:  # A gateway may send 100 Continue first.
         while (end := data.find(b"\r\n\r\n")) < 0:
             if len(data) > _FIRST_READ_BYTES or not (more := (yield from _more(connection))):

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from quantwire_kernels.plan import ARITHMETIC, Pass, Plan
 from quantwire_protocol.dtypes import BITS, DTYPES
-from quantwire_protocol.tensor import Bytes
+from quantwire_protocol.tensor import Bytes, Tensors
 
 T = TypeVar("T")
 _TEMPORARY_BYTES = 48
@@ -38,8 +38,9 @@ def finish(work: Work[T]) -> T:
                 event.synchronize()
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
-    finally:
+    except BaseException:
         work.close()
+        raise
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,18 +52,18 @@ class Program:
     """One for each pass, of the back end's own kind."""
 
 
-class Task(NamedTuple):
+@dataclass(slots=True)
+class Task:
     program: Program
     inputs: Sequence[Bytes]
-    into: Bytes | None = None
-    """Memory for the main output, apart from every input. A back end that cannot use it allocates its own."""
+    main: Bytes | None = None
+    """Memory for `y`, apart from every input. A back end puts its own here if there is none that it can use."""
+    further: Bytes | None = None
+    """A back end puts the other outputs here."""
 
-
-class Filled(NamedTuple):
-    """A task's two spaces of outputs."""
-
-    main: Bytes
-    further: Bytes
+    def results(self) -> Tensors:
+        assert self.main is not None and self.further is not None
+        return self.program.plan.results(self.main, self.further)
 
 
 def reference_bytes(pass_: Pass) -> int:
@@ -86,7 +87,7 @@ class Backend(ABC):
         """Slow only where `must_compile` says so."""
 
     @abstractmethod
-    def execute(self, tasks: Sequence[Task]) -> Work[list[Filled]]:
+    def execute(self, tasks: Sequence[Task]) -> Work[None]:
         """Several threads may each drive one of these."""
 
     @abstractmethod

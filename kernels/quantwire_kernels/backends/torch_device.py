@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from quantwire_kernels.backends import reference, transfers
-from quantwire_kernels.backends.base import Backend, Filled, Program, Task, Work, finish, reference_bytes
+from quantwire_kernels.backends.base import Backend, Program, Task, Work, finish, reference_bytes
 from quantwire_kernels.backends.pinned import PinnedPool
 from quantwire_kernels.backends.transfers import ALIGNMENT, Bundle, Conveyor, Region, pieces
 from quantwire_kernels.plan import FIRST_INPUT, MAIN, PADDING, Pass, Plan, padded
@@ -72,24 +72,23 @@ class TorchBackend(Backend):
             return str(error)
         return None
 
-    def execute(self, tasks: Sequence[Task]) -> Work[list[Filled]]:
+    def execute(self, tasks: Sequence[Task]) -> Work[None]:
         inputs = {id(data): data for task in tasks for data in task.inputs if id(data) not in self._resident}
         if not all(isinstance(data, np.ndarray) for data in inputs.values()):
-            return self._execute_in_place(tasks, inputs)
+            self._execute_in_place(tasks, inputs)
+            return
         moved = sum(map(len, inputs.values())) + sum(_output_bytes(task.program.plan) for task in tasks)
         is_small = moved <= transfers.PIECE_BYTES
         conveyor = Conveyor([self._quick_stream] if is_small else self._bulk_streams, self._runtime)
-        filled: list[Filled] = []
         try:
             if is_small:
                 with conveyor.turn() as held:
-                    filled += self._start_together(tasks, self._resident, held)
+                    self._start_together(tasks, self._resident, held)
             else:
-                yield from self._start_in_turns(conveyor, tasks, inputs, filled)
+                yield from self._start_in_turns(conveyor, tasks, inputs)
             yield from conveyor.drain()
         finally:
             conveyor.abandon()
-        return filled
 
     def _upload(self, bundle: Bundle, keys: Sequence[int], held: list[object]) -> Uploaded:
         region = Region.of(self.allocate_on_device(len(bundle.host) + PADDING))
@@ -98,7 +97,7 @@ class TorchBackend(Backend):
             region.upload(bundle.host, slice(0, len(bundle.host)))
         return {key: region.after(offset) for key, offset in zip(keys, bundle.offsets, strict=True)}
 
-    def _start_together(self, tasks: Sequence[Task], uploaded: Uploaded, held: list[object]) -> list[Filled]:
+    def _start_together(self, tasks: Sequence[Task], uploaded: Uploaded, held: list[object]) -> None:
         """One upload, every launch, and one download."""
         inputs = {id(data): data for task in tasks for data in task.inputs if id(data) not in uploaded}
         bundle = transfers.where_they_lie(inputs.values()) or transfers.gathered(inputs.values(), self.allocate)
@@ -107,7 +106,7 @@ class TorchBackend(Backend):
         host = self.allocate(sum(map(_output_bytes, plans)))
         outputs = Region.of(self.allocate_on_device(len(host) + max((plan.scratch_bytes for plan in plans), default=0)))
         held += (host, outputs)
-        filled, main, scratch = [], 0, outputs.after(len(host))
+        main, scratch = 0, outputs.after(len(host))
         for task, plan in zip(tasks, plans, strict=True):
             further = main + padded(plan.main_bytes)
             spaces = [
@@ -117,26 +116,23 @@ class TorchBackend(Backend):
                 *[uploaded[id(each)] for each in task.inputs],
             ]
             _launch(task.program, spaces)
-            filled.append(Filled(host[main : main + plan.main_bytes], host[further : further + plan.further_bytes]))
+            task.main, task.further = host[main : main + plan.main_bytes], host[further : further + plan.further_bytes]
             main = further + plan.further_bytes
         if len(host):
             outputs.download(host, slice(0, len(host)))
-        return filled
 
-    def _start_in_turns(
-        self, conveyor: Conveyor, tasks: Sequence[Task], inputs: dict[int, Bytes], filled: list[Filled]
-    ) -> Work[None]:
+    def _start_in_turns(self, conveyor: Conveyor, tasks: Sequence[Task], inputs: dict[int, Bytes]) -> Work[None]:
         uses = Counter(id(data) for task in tasks for data in task.inputs)
         shared = [data for key, data in inputs.items() if uses[key] > 1]
         uploaded = self._resident | (yield from self._upload_in_pieces(conveyor, shared))
         for group, moved in _groups(tasks, uploaded):
             yield from conveyor.make_room()
             if moved > transfers.PIECE_BYTES:
-                filled.append((yield from self._run_in_pieces(conveyor, group[0], uploaded)))
+                yield from self._run_in_pieces(conveyor, group[0], uploaded)
                 continue
             with conveyor.turn() as held:
                 held.append(uploaded)
-                filled += self._start_together(group, uploaded, held)
+                self._start_together(group, uploaded, held)
 
     def _upload_in_pieces(self, conveyor: Conveyor, tensors: list[Bytes]) -> Work[Uploaded]:
         small = {id(data): data for data in tensors if len(data) <= transfers.GATHER_BYTES}
@@ -150,14 +146,14 @@ class TorchBackend(Backend):
         yield from conveyor.drain()
         return uploaded
 
-    def _run_in_pieces(self, conveyor: Conveyor, task: Task, uploaded: Uploaded) -> Work[Filled]:
+    def _run_in_pieces(self, conveyor: Conveyor, task: Task, uploaded: Uploaded) -> Work[None]:
         """Where one pass goes from an input to y, each piece goes up, through it and down in one turn."""
         plan, launchers = task.program.plan, task.program.launchers
         streamed = _streamed_pass(task, uploaded)
         source = None if streamed is None else task.inputs[plan.passes[streamed].source.space - FIRST_INPUT]
         others = [data for data in task.inputs if data is not source and id(data) not in uploaded]
         uploaded = uploaded | (yield from self._upload_in_pieces(conveyor, others))
-        filled = Filled(self.allocate(plan.main_bytes), self.allocate(plan.further_bytes))
+        task.main, task.further = self.allocate(plan.main_bytes), self.allocate(plan.further_bytes)
         with conveyor.turn() as held:
             if source is not None:
                 uploaded[id(source)] = Region.of(self.allocate_on_device(padded(len(source))))
@@ -167,51 +163,48 @@ class TorchBackend(Backend):
         yield from conveyor.drain()
         main, further, *_ = spaces
         if streamed is None or source is None:
-            yield from _copy_in_pieces(conveyor, main.download, filled.main)
+            yield from _copy_in_pieces(conveyor, main.download, task.main)
         else:
             pass_, launcher = plan.passes[streamed], launchers[streamed]
             piece = pass_.source.length * transfers.PIECE_BYTES // (len(source) + plan.main_bytes)
             for elements in pieces(pass_.source.length, max(piece // launcher.grain, 1) * launcher.grain):
                 yield from conveyor.make_room()
                 with conveyor.turn() as held:
-                    held += (spaces, source, filled)
+                    held += (spaces, task)
                     uploaded[id(source)].upload(source, _in_bytes(elements, pass_.source.dtype))
                     launcher.run(spaces, elements)
-                    main.download(filled.main, _in_bytes(elements, plan.outputs[0].spec.dtype))
+                    main.download(task.main, _in_bytes(elements, plan.outputs[0].spec.dtype))
             yield from conveyor.drain()
             with conveyor.turn() as held:
                 held.append(spaces)
                 for launcher in launchers[streamed + 1 :]:
                     launcher.run(spaces)
             yield from conveyor.drain()
-        yield from _copy_in_pieces(conveyor, further.download, filled.further)
-        return filled
+        yield from _copy_in_pieces(conveyor, further.download, task.further)
 
     def _own_spaces(self, plan: Plan) -> list[Region]:
         sizes = padded(plan.main_bytes), plan.further_bytes, plan.scratch_bytes
         return [Region.of(self.allocate_on_device(size)) for size in sizes]
 
-    def _execute_in_place(self, tasks: Sequence[Task], inputs: dict[int, Any]) -> list[Filled]:
+    def _execute_in_place(self, tasks: Sequence[Task], inputs: dict[int, Any]) -> None:
         """For tensors that are on the card already. Work joins the caller's stream, and nothing waits for it."""
         on_host = {key: data for key, data in inputs.items() if isinstance(data, np.ndarray)}
-        filled = []
         with torch.cuda.device(self._device):
             # The driver has read pageable memory by the time that it returns, so nothing needs to be held.
             bundle = transfers.gathered(on_host.values(), super().allocate)
             uploaded = self._resident | self._upload(bundle, list(on_host), [])
-            for program, given, into in tasks:
-                plan = program.plan
+            for task in tasks:
+                program, plan = task.program, task.program.plan
                 overrun = frozenset().union(*(launcher.overruns for launcher in program.launchers))
-                main: Any = into
+                main: Any = task.main
                 if not isinstance(main, torch.Tensor) or main.data_ptr() % ALIGNMENT or MAIN in overrun:
                     main = self.allocate_on_device(padded(plan.main_bytes))[: plan.main_bytes]
                 further: Any = self.allocate_on_device(plan.further_bytes)
                 spaces = [Region.of(each) for each in (main, further, self.allocate_on_device(plan.scratch_bytes))]
-                for space, data in enumerate(given, FIRST_INPUT):
+                for space, data in enumerate(task.inputs, FIRST_INPUT):
                     spaces.append(uploaded.get(id(data)) or self._as_kernels_need(data, is_overrun=space in overrun))
                 _launch(program, spaces)
-                filled.append(Filled(main, further))
-        return filled
+                task.main, task.further = main, further
 
     def _as_kernels_need(self, data: Any, *, is_overrun: bool) -> Region:
         """A caller's own tensor may be neither aligned nor padded."""

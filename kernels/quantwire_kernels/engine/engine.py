@@ -2,23 +2,17 @@
 
 from functools import lru_cache
 
-import numpy as np
-
 from quantwire_kernels.backends.base import Backend, Work, finish
 from quantwire_kernels.engine.catalog import unknown_op
 from quantwire_kernels.engine.job import Job, Prepared
 from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_kernels.planning.planner import make_plan
-from quantwire_protocol.call import Call, number_paths, with_numbers
+from quantwire_protocol.call import Call, Signature, number_paths, signature_of, stand_ins, with_numbers
 from quantwire_protocol.errors import QuantwireError
 from quantwire_protocol.ops import OPS
-from quantwire_protocol.tensor import Shape, Tensor, Tensors
+from quantwire_protocol.tensor import Tensor, Tensors
 
 MAX_PLANS = 1024
-_NO_DATA = np.empty(0, np.uint8)
-
-Signature = tuple[tuple[str, str, Shape], ...]
-"""Each tensor's path, dtype and shape."""
 
 
 class Engine:
@@ -46,17 +40,16 @@ class Engine:
             raise unknown_op(call.op, self.pipelines)
         job = Job(call, self.backend)
         for tensors in call.each():
-            if job.items:
+            if job.prepared:
                 yield None
             try:
                 self._add(job, call, tensors)
             except QuantwireError as error:
-                raise call.blame(error, len(job.items)) from None
+                raise call.blame(error, len(job.prepared)) from None
         return job
 
     def _add(self, job: Job, call: Call, tensors: Tensors) -> None:
-        signature = tuple([(path, dtype, shape) for path, (dtype, shape, _) in tensors.items()])
-        found = self._look_up(call.op, call.arguments, signature, call.columns)
+        found = self._look_up(call.op, call.arguments, signature_of(tensors), call.columns)
         if isinstance(found, Prepared):
             job.add(found, [tensor.data for tensor in tensors.values()] + found.resident)
         else:
@@ -67,8 +60,7 @@ class Engine:
         self, op: str, arguments: str, signature: Signature, columns: frozenset[str] | None
     ) -> Prepared | list[str]:
         """Where tensors stand for numbers, the plan depends on their values, and this returns their paths."""
-        stand_ins = {path: Tensor(dtype, shape, _NO_DATA) for path, dtype, shape in signature}
-        call = Call(op, arguments, stand_ins, columns=columns)
+        call = Call(op, arguments, stand_ins(signature), columns=columns)
         if paths := number_paths(call):
             return paths
         if op in self.pipelines:

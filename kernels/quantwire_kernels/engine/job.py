@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import NamedTuple
 
 from quantwire_kernels.backends.base import Backend, Program, Task, Work
 from quantwire_kernels.plan import Plan
@@ -20,28 +19,27 @@ class Prepared:
         self.plan = plan
         self.resident = resident
         self.output_bytes = plan.main_bytes + plan.further_bytes
-        self.working_bytes = plan.scratch_bytes + max(map(backend.working_bytes, plan.passes), default=0)
+        working_bytes = plan.scratch_bytes + max(map(backend.working_bytes, plan.passes), default=0)
         self.verifying_bytes = sum(_BYTES_PER_VERIFIED_VALUE * (prod(rule.spec.shape) + 1) for rule in plan.rules)
+        self.passing_bytes = max(working_bytes, self.verifying_bytes)
         self.nanoseconds = sum(map(backend.nanoseconds, plan.passes))
         self.program: Program | None = None if backend.must_compile(plan) else backend.load(plan)
 
 
-class _Item(NamedTuple):
-    prepared: Prepared
-    inputs: list[Bytes]
-
-
 class Job:
-    __slots__ = ("_backend", "_call", "items", "must_compile", "nanoseconds", "verifying_bytes")
+    __slots__ = ("_backend", "_call", "_inputs", "must_compile", "nanoseconds", "prepared", "verifying_bytes")
 
     def __init__(self, call: Call, backend: Backend) -> None:
         self._call, self._backend = call, backend
-        self.items: list[_Item] = []
+        self.prepared: list[Prepared] = []
+        """For each item, as are its inputs."""
+        self._inputs: list[list[Bytes]] = []
         self.nanoseconds = self.verifying_bytes = 0
         self.must_compile = False
 
     def add(self, prepared: Prepared, inputs: list[Bytes]) -> None:
-        self.items.append(_Item(prepared, inputs))
+        self.prepared.append(prepared)
+        self._inputs.append(inputs)
         self.nanoseconds += prepared.nanoseconds
         self.verifying_bytes += prepared.verifying_bytes
         self.must_compile |= prepared.program is None
@@ -49,19 +47,19 @@ class Job:
     def memory_bytes(self) -> int:
         """Beyond the call's own tensors. Items take turns with what they need only while they run."""
         lasting = passing = 0
-        for prepared, _ in self.items:
+        for prepared in self.prepared:
             lasting += prepared.output_bytes
-            passing = max(passing, prepared.working_bytes, prepared.verifying_bytes)
+            passing = max(passing, prepared.passing_bytes)
         if self._backend.copies_inputs:
-            lasting += sum({id(data): len(data) for item in self.items for data in item.inputs}.values())
+            lasting += sum({id(data): len(data) for inputs in self._inputs for data in inputs}.values())
         return lasting + passing
 
     def over_outputs(self, measure: Callable[[Spec], int]) -> int:
-        return sum([measure(output.spec) for item in self.items for output in item.prepared.plan.outputs])
+        return sum([measure(output.spec) for prepared in self.prepared for output in prepared.plan.outputs])
 
     def verify(self) -> Work[None]:
         """Refuses values that the op cannot work with."""
-        for index, (prepared, inputs) in enumerate(self.items):
+        for index, (prepared, inputs) in enumerate(zip(self.prepared, self._inputs, strict=True)):
             for rule in prepared.plan.rules:
                 try:
                     rule.verify(inputs[rule.position])
@@ -70,23 +68,23 @@ class Job:
                 yield None
 
     def compile(self) -> Work[None]:
-        for prepared, _ in self.items:
+        for prepared in self.prepared:
             if prepared.program is None:
                 prepared.program = self._backend.load(prepared.plan)
                 yield None
 
     def execute(self, into: Tensor | None = None) -> Work[list[Tensors]]:
         """`into` may receive a lone item's `y`, if it has that dtype and shape and the call cannot be refused now."""
-        tasks = [Task(prepared.program, inputs) for prepared, inputs in self.items]  # type: ignore[arg-type]
+        tasks = list(map(Task, [prepared.program for prepared in self.prepared], self._inputs))  # type: ignore[arg-type]
         if into is not None:
             plan = tasks[0].program.plan
-            if not plan.status and plan.outputs[0][:2] == (MAIN_OUTPUT, into.spec):
-                tasks = [Task(tasks[0].program, tasks[0].inputs, into.data)]
+            if not plan.status and plan.outputs[0].name == MAIN_OUTPUT and plan.outputs[0].spec == into.spec:
+                tasks[0].main = into.data
+        yield from self._backend.execute(tasks)
         results: list[Tensors] = []
-        filled = yield from self._backend.execute(tasks)
         try:
-            for task, (main, further) in zip(tasks, filled, strict=True):
-                results.append(task.program.plan.results(main, further))
+            for task in tasks:
+                results.append(task.results())
         except QuantwireError as error:
             raise self._call.blame(error, len(results)) from None
         return results

@@ -2,10 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from quantwire_kernels.planning.planner import make_plan
-from quantwire_protocol.call import Call, freeze, parse_op
+from quantwire_protocol.call import Call, freeze, parse_op, stand_ins
 from quantwire_protocol.codecs.json_values import load_object
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.ops import Chain
@@ -61,5 +59,4 @@ class Pipeline(NamedTuple):
 
     def _chain(self, any_size: int) -> Call:
         """With an x that is good only for planning."""
-        x = Tensor(*self.example(any_size), np.empty(0, np.uint8))
-        return Call(Chain.op, freeze(self.arguments), {"x": x, **self.tensors})
+        return Call(Chain.op, freeze(self.arguments), stand_ins((("x", *self.example(any_size)),)) | self.tensors)

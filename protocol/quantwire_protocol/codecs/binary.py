@@ -1,10 +1,11 @@
 """The binary encoding: the JSON's length as a uint64, the JSON, then the raw bytes that it points into."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
-from quantwire_protocol.call import Call
+from quantwire_protocol.call import Call, Signature, signature_of, stand_ins
 from quantwire_protocol.codecs.base import (
     BINARY,
     SHORT_HEADER_BYTES,
@@ -15,8 +16,9 @@ from quantwire_protocol.codecs.base import (
     Request,
     remember_short,
 )
-from quantwire_protocol.codecs.document import read_call, read_tensor, write_call, write_outputs
+from quantwire_protocol.codecs.document import read_call, read_tensor, write_call
 from quantwire_protocol.codecs.json_values import PARSED_BYTES_PER_JSON_BYTE, load_object, require_short_json
+from quantwire_protocol.dtypes import byte_size
 from quantwire_protocol.errors import MalformedError, show
 from quantwire_protocol.tensor import Bytes, Shape, Spec, Tensor, Tensors
 
@@ -44,25 +46,37 @@ def cut(placed: Mapping[str, Span | Tensor], payload: Bytes) -> Tensors:
     }
 
 
-class _Writer:
-    """Collects tensors' bytes without copying them, and describes each by its offset."""
+def _framed_header(call: Call) -> bytes:
+    size = 0
 
-    def __init__(self) -> None:
-        self.parts: list[Part] = []
-        self._size = 0
-
-    def describe(self, tensor: Tensor) -> dict[str, Any]:
-        if padding := -self._size % ALIGNMENT:
-            self.parts.append(bytes(padding))
-        offset = self._size + padding
-        self.parts.append(tensor.data.data)
-        self._size = offset + len(tensor.data)
+    def describe(tensor: Tensor) -> dict[str, Any]:
+        nonlocal size
+        offset = size + -size % ALIGNMENT
+        size = offset + byte_size(tensor.dtype, prod(tensor.shape))
         return {"dtype": tensor.dtype, "shape": tensor.shape, "offset": offset}
 
-
-def _framed(header: bytes) -> bytes:
+    header = write_call(call, describe)
     header += b" " * (-(8 + len(header)) % ALIGNMENT)
     return len(header).to_bytes(8, "little") + header
+
+
+@lru_cache(maxsize=256)
+def _framed_header_of_kind(op: str, arguments: str, signature: Signature, columns: frozenset[str] | None) -> bytes:
+    return _framed_header(Call(op, arguments, stand_ins(signature), None, columns))
+
+
+def encode_call(call: Call) -> list[Part]:
+    """The tensors' bytes are not copied."""
+    if call.items is None and len(call.arguments) <= SHORT_HEADER_BYTES:
+        parts: list[Part] = [_framed_header_of_kind(call.op, call.arguments, signature_of(call.tensors), call.columns)]
+    else:
+        parts = [_framed_header(call)]
+    padding = 0
+    for tensors in (*(call.items or ()), call.tensors):  # In the order in which `write_call` describes them.
+        for _, _, data in tensors.values():
+            parts += (bytes(padding), data.data) if padding else (data.data,)
+            padding = -len(data) % ALIGNMENT
+    return parts
 
 
 class _Header(NamedTuple):
@@ -118,19 +132,13 @@ def decode(request: Request) -> Decoding:
     return Exchange(call, _encode_one if call.items is None else _encode_batch)
 
 
-def _encode(results: list[Tensors], is_batch: bool) -> Reply:
-    writer = _Writer()
-    described = [{name: writer.describe(tensor) for name, tensor in outputs.items()} for outputs in results]
-    return Reply(_HEADERS, [_framed(write_outputs(described, is_batch)), *writer.parts])
+# A reply is laid out as a call is, with outputs for tensors.
+def _encode_one(results: list[Tensors]) -> Reply:
+    return Reply(_HEADERS, encode_call(Call("", "{}", results[0])))
 
 
-_encode_one = partial(_encode, is_batch=False)
-_encode_batch = partial(_encode, is_batch=True)
-
-
-def encode_call(call: Call) -> list[Part]:
-    writer = _Writer()
-    return [_framed(write_call(call, writer.describe)), *writer.parts]
+def _encode_batch(results: list[Tensors]) -> Reply:
+    return Reply(_HEADERS, encode_call(Call("", "{}", {}, results)))
 
 
 def read_outputs(body: Bytes) -> list[Tensors]:

@@ -1,7 +1,7 @@
 """The document that the JSON and binary encodings share: arguments in, outputs out, one call or a batch."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pydantic_core import to_json
@@ -83,7 +83,3 @@ def write_call(call: Call, describe: Callable[[Tensor], object]) -> bytes:
         return to_json(document | combine(call.op, json.loads(call.arguments), shared))
     except ValueError as error:
         raise ArgumentError(f"cannot send these arguments: {error}") from None
-
-
-def write_outputs(results: Sequence[Mapping[str, Any]], is_batch: bool) -> bytes:
-    return to_json({"batch": results} if is_batch else results[0])

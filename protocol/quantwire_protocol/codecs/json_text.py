@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 import pybase64
+from pydantic_core import to_json
 
 from quantwire_protocol.call import Call
 from quantwire_protocol.codecs.base import JSON, Decoding, Exchange, Part, Reply, Request
-from quantwire_protocol.codecs.document import read_call, read_tensor, write_call, write_outputs
+from quantwire_protocol.codecs.document import read_call, read_tensor, write_call
 from quantwire_protocol.codecs.json_values import (
     MAX_JSON_BYTES,
     PARSED_BYTES_PER_JSON_BYTE,
@@ -159,7 +160,7 @@ def decode(request: Request) -> Decoding:
             {name: (writer.as_values if as_values else writer.as_base64)(tensor) for name, tensor in outputs.items()}
             for outputs, as_values in zip(results, wants_values, strict=True)
         ]
-        return Reply(_HEADERS, writer.finish(write_outputs(described, call.items is not None)))
+        return Reply(_HEADERS, writer.finish(to_json(described[0] if call.items is None else {"batch": described})))
 
     return Exchange(call, encode, values_bytes if any(wants_values) else _base64_bytes)
 

@@ -1,6 +1,7 @@
 """Reads a request's body. Each byte is charged before it is read or inflated."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ def _piece(message: Any) -> tuple[bytes, bool]:
     return message.get("body", b""), message.get("more_body", False)
 
 
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class BodyReader:
     def __init__(self, limit: int, allocate: Callable[[int], Bytes]) -> None:
         self._limit, self._allocate = limit, allocate
@@ -45,12 +51,7 @@ class BodyReader:
             body = await visit.offload(self._allocate, size) if size > _SLOW_TO_PIN_BYTES else self._allocate(size)
             await _read_into(body.data, scope, receive, piece, more)
         visit.received = len(body)
-
-        async def hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        visit.hang_up = hang_up
+        visit.hang_up = partial(_hang_up, receive)
         if (coding := headers.get(b"content-encoding")) and coding.lower() != b"identity":
             inflating = compression.inflate(body, coding.lower(), self._require_within)
             return await self._joined(visit, await visit.decode(inflating, _INFLATE_WEIGHT * len(body)))

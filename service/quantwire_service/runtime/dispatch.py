@@ -1,7 +1,6 @@
 """Plans a call, admits it and runs it. Each stage stays on the event loop while that is cheaper than a thread."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from quantwire_kernels.backends.base import finish
 from quantwire_protocol.call import Call
@@ -16,13 +15,10 @@ _ITEM_BYTES = 2048  # What a batch item's objects weigh, and a plan beside the t
 _PLAN_BYTES_PER_ARGUMENT_BYTE = 64
 
 
-class Answer(NamedTuple):
-    results: list[Tensors]
-    encoding_bytes: int
-
-
-async def dispatch(service: Service, visit: Visit, call: Call, encoding: Callable[[Spec], int] | None) -> Answer:
-    """`encoding` gives the memory that the caller will need for an output, which is charged with the rest."""
+async def dispatch(
+    service: Service, visit: Visit, call: Call, encoding: Callable[[Spec], int] | None
+) -> tuple[list[Tensors], int]:
+    """The outputs, and the memory that `encoding` says they will need, which is charged with the rest."""
     items = 1 if call.items is None else len(call.items)
     if has_many := items > INLINE_PLANS:
         await visit.charge(items * (_ITEM_BYTES + _PLAN_BYTES_PER_ARGUMENT_BYTE * len(call.arguments)))
@@ -39,4 +35,4 @@ async def dispatch(service: Service, visit: Visit, call: Call, encoding: Callabl
         await visit.do(job.compile(), service.compiler)
     is_long = job.nanoseconds > INLINE_NANOSECONDS or items > INLINE_ITEMS
     visit.queued, visit.computed = visit.queued + visit.computed, 0  # Getting ready to run counts as waiting.
-    return Answer(await visit.do(job.execute(), service.device_worker if is_long else None), encoding_bytes)
+    return await visit.do(job.execute(), service.device_worker if is_long else None), encoding_bytes

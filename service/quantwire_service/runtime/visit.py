@@ -26,11 +26,12 @@ class HungUpError(QuantwireError):
     status, code = 499, "hung_up"
 
 
-def _next_size(decoding: Generator[int, None, T]) -> int | StopIteration:
+def _next_size(decoding: Generator[int, None, T]) -> int | list[T]:
+    """Or, at the end, the result in a list."""
     try:
         return next(decoding)
     except StopIteration as finished:
-        return StopIteration(finished.value)  # Without the traceback, which would hold the body in a cycle.
+        return [finished.value]
 
 
 async def _passed(event: Event) -> None:
@@ -41,17 +42,28 @@ async def _passed(event: Event) -> None:
 
 
 class Visit:
-    received = 0
-    queued = computed = 0.0
-    hang_up: Callable[[], Awaitable[None]] | None = None
-    """Returns once the caller has gone. From when it is set, a hang-up ends any wait with HungUpError."""
-    _watcher: asyncio.TimerHandle | asyncio.Future[None] | None = None
-    _awaited: Future[Any] | asyncio.Future[Any] | None = None
-    _is_abandoned = False
+    __slots__ = (
+        "_awaited",
+        "_helpers",
+        "_is_abandoned",
+        "_watcher",
+        "computed",
+        "hang_up",
+        "queued",
+        "received",
+        "ticket",
+    )
 
     def __init__(self, budget: Budget, helpers: Worker) -> None:
         self.ticket = Ticket(budget)
+        self.received = 0
+        self.queued = self.computed = 0.0
+        self.hang_up: Callable[[], Awaitable[None]] | None = None
+        """Returns once the caller has gone. From when it is set, a hang-up ends any wait with HungUpError."""
         self._helpers = helpers
+        self._watcher: asyncio.TimerHandle | asyncio.Future[None] | None = None
+        self._awaited: Future[Any] | asyncio.Future[Any] | None = None
+        self._is_abandoned = False
 
     def end(self) -> None:
         self.ticket.release()
@@ -73,8 +85,8 @@ class Visit:
         """Charges each size that a decoder yields, before it goes on."""
         while True:
             size = await self.offload(_next_size, decoding) if weight > INLINE_BYTES else _next_size(decoding)
-            if isinstance(size, StopIteration):
-                return size.value  # type: ignore[no-any-return]
+            if isinstance(size, list):
+                return size[0]
             weight += size
             await self.charge(size)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from quantwire_kernels import container
-from quantwire_kernels.backends.base import Backend, Filled, Task, Work, reference_bytes
+from quantwire_kernels.backends.base import Backend, Task, Work, reference_bytes
 from quantwire_kernels.backends.cpu import encoding, entry
 from quantwire_kernels.plan import Pass, Plan
 from quantwire_protocol.tensor import Bytes
@@ -41,8 +41,6 @@ class CpuBackend(Backend):
         self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def allocate(self, size: int) -> Bytes:
-        if not size:
-            return _NOTHING
         # NumPy asks for huge pages, which torch does not; a vector that straddles cache lines costs double.
         spare = np.empty(size + _CACHE_LINE, np.uint8)
         start = -self._address_of(spare) % _CACHE_LINE
@@ -61,21 +59,20 @@ class CpuBackend(Backend):
         """Importing torch takes as long as a compile."""
         return _REFERENCE not in sys.modules and any(pass_.work != "float32" for pass_ in plan.passes)
 
-    def execute(self, tasks: Sequence[Task]) -> Work[list[Filled]]:
-        allocate, filled = self.allocate, []
-        for program, inputs, into in tasks:
-            plan = program.plan
-            main = into if isinstance(into, np.ndarray) else allocate(plan.main_bytes)
-            further = allocate(plan.further_bytes)
-            spaces = [main, further, allocate(plan.scratch_bytes), *inputs]
+    def execute(self, tasks: Sequence[Task]) -> Work[None]:
+        allocate = self.allocate
+        for task in tasks:
+            plan = task.program.plan
+            task.main = allocate(plan.main_bytes) if task.main is None else task.main
+            task.further = allocate(plan.further_bytes) if plan.further_bytes else _NOTHING
+            scratch = allocate(plan.scratch_bytes) if plan.scratch_bytes else _NOTHING
+            spaces = [task.main, task.further, scratch, *task.inputs]
             for buffer in plan.zeroed:
                 spaces[buffer.space][buffer.offset : buffer.stop] = 0
             addresses = [*map(self._address_of, spaces), *entry.COUNTERS]
-            for launch in program.launchers:
+            for launch in task.program.launchers:
                 yield None
                 launch(spaces, addresses)
-            filled.append(Filled(main, further))
-        return filled
 
     def launcher(self, pass_: Pass) -> _Launcher:
         if pass_.work != "float32":

@@ -179,6 +179,33 @@ def load_tables():
     }
 
 
+def local_tables():
+    results, card = load("local"), load("card")
+    ways = {
+        "quantwire": "NumPy arrays",
+        "quantwire out": "The same, with `out=`",
+        "quantwire torch": "Torch tensors",
+        "torch": "torch's own `layer_norm`",
+    }
+    rows = [
+        [label, *(figure(each["seconds"][way]["median"] * 1e6) for each in results["sizes"])]
+        for way, label in ways.items()
+    ]
+    p90 = {name: figure(each * 1e3) for name, each in card["p90_seconds"].items()}
+    return {
+        "local": table(["Layer norm, µs", *(each["size"] for each in results["sizes"])], rows),
+        "local apply": "`quantwire apply` on 1,000 rows of Parquet, with no server and a filled kernel cache, takes "
+        f"{results['apply_seconds']['median']:.2f} s as a whole process.",
+        "card": table(
+            ["A 16 KiB layer norm, with free kernels and copies", "Result"],
+            [
+                ["Time beside the CPU back end", times(ratio(card, "card", "cpu"))],
+                ["p90, alone and while other calls compile", f"{p90['quiet']} ms, {p90['beside_compiles']} ms"],
+            ],
+        ),
+    }
+
+
 def chart():
     sizes = load("servers")["sizes"]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "quantwire", "font.size": 9})
@@ -194,7 +221,7 @@ def chart():
 
 
 def main():
-    tables = server_tables() | kernel_tables() | sweep_tables() | load_tables()
+    tables = server_tables() | kernel_tables() | sweep_tables() | load_tables() | local_tables()
     for page in (ROOT / "README.md", ROOT / "docs" / "performance.md"):
         marked = r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)"
         page.write_text(

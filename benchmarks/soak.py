@@ -1,4 +1,4 @@
-"""100,000 mixed calls at four times a server's capacity, with errors and aborts; then how time grows with size."""
+"""100,000 mixed calls at four times a server's capacity, some callers misbehaving; then how time grows with size."""
 
 import argparse
 import itertools
@@ -11,6 +11,7 @@ import time
 import timeit
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -19,7 +20,7 @@ import pyarrow as pa
 from benchmarks.timing import interleaved, save
 from quantwire import ArgumentError, Client, UnavailableError
 from quantwire_service.runtime.metrics import OpMetrics
-from tests.support.bodies import fixed_lists, http_head
+from tests.support.bodies import fixed_lists, framed, http_head
 from tests.support.server import running_server, status_of
 
 MIB = 1 << 20
@@ -28,7 +29,35 @@ LARGEST = 8 * MIB
 CALLERS = 4 * BUDGET // (2 * LARGEST)  # A call holds its body and its result.
 TIME_LIMIT_SECONDS = 600
 KINDS = {"small": 80, "batch": 2, "base64": 3, "arrow": 3, "medium": 5, "large": 2, "refused": 3, "abort": 2}
+RARE_KINDS = {"abandon": 0.2, "trickle": 0.02}
+STALL_SECONDS = 2
 ELEMENTS = {"medium": MIB // 4, "large": LARGEST // 4, "base64": MIB // 16, "arrow": MIB // 4}
+
+
+def aborted(connection, data):
+    connection.sendall(http_head("/v1/ops/scale", LARGEST) + data[:4096].tobytes())
+
+
+def abandoned(connection, data):
+    """Asks for seconds of work, and leaves."""
+    x = {"dtype": "float32", "shape": [2048], "offset": 0}
+    body = framed(
+        {"x": x, "batch": [{}] * 400, "steps": [{"op": "layer_norm", "out_dtype": "float64"}] * 32},
+        data[:2048].tobytes(),
+    )
+    connection.sendall(http_head("/v1/ops/chain", len(body)) + body)
+    time.sleep(0.05)
+
+
+def trickled(connection, _):
+    connection.sendall(http_head("/v1/ops/scale", LARGEST))
+    for _ in range(20 * STALL_SECONDS):
+        connection.sendall(b" ")
+        time.sleep(0.25)
+    raise AssertionError("a trickle was never cut off")
+
+
+MISBEHAVIOURS = {"abort": aborted, "abandon": abandoned, "trickle": trickled}
 
 
 def caller(port, number, calls):
@@ -36,16 +65,18 @@ def caller(port, number, calls):
     binary, text = (Client(f"http://127.0.0.1:{port}", retries=0, encoding=each) for each in ("binary", "base64"))
     data = np.random.default_rng(number).random(LARGEST // 4, np.float32)
     # Every tenth of the run opens with a burst in which all callers send their largest at once.
-    for turn, kind in enumerate(chance.choices(list(KINDS), KINDS.values(), k=calls)):
+    for turn, kind in enumerate(
+        chance.choices([*KINDS, *RARE_KINDS], [*KINDS.values(), *RARE_KINDS.values()], k=calls)
+    ):
         if time.monotonic() > deadline:
             break
         kind = "large" if turn % (calls // 10) < 5 else kind
         x = data[: chance.randint(ELEMENTS.get(kind, 4096) // 2, ELEMENTS.get(kind, 4096))].reshape(1, -1)
         try:
-            if kind == "abort":
-                with socket.create_connection(("127.0.0.1", port)) as connection:
-                    connection.sendall(http_head("/v1/ops/scale", LARGEST) + x.tobytes())
-                outcomes["aborted"] += 1
+            if kind in MISBEHAVIOURS:
+                with socket.create_connection(("127.0.0.1", port)) as connection, suppress(ConnectionError):
+                    MISBEHAVIOURS[kind](connection, data)
+                outcomes[MISBEHAVIOURS[kind].__name__] += 1
                 continue
             if kind == "arrow":
                 y = binary.table("scale", pa.table({"x": fixed_lists(x)}), bias=turn % 50)["x"].chunk(0).values
@@ -67,7 +98,8 @@ def load(port, calls):
 
 
 def soak(calls):
-    with running_server("--device", "cpu", "--max-inflight-bytes", BUDGET, "--log-level", "warning") as server:
+    limits = "--max-inflight-bytes", BUDGET, "--stall-timeout", STALL_SECONDS
+    with running_server("--device", "cpu", "--log-level", "warning", *limits) as server:
         process = psutil.Process(server.process.pid)
         idle, probes, resident, waiting = process.memory_info().rss, [], [], 0
         with multiprocessing.get_context("spawn").Pool(1) as pool:

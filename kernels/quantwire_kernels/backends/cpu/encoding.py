@@ -22,12 +22,12 @@ PIECE = 16384
 SPARE = 2 * TILE + 256
 """Room for a copy of a tile of short rows."""
 STAGE_BYTES = 8 * LANES
-SHARE_BYTES = 256 << 10
-"""How much work a thread takes at a time."""
+LEAST_SHARE, MOST_SHARE, SHARES = 64 << 10, 256 << 10, 16
+"""The elements that a thread takes at a time. Long shares keep the prefetcher going; many let threads end together."""
 PREFETCH_FROM_BYTES = 2 << 20
 """The machine's branches leave the CPU little room to run ahead, so a source beyond the near caches is prefetched."""
-STREAM_FROM_BYTES = 24 << 20
-"""A result that the last-level cache could not hold anyway is written past it."""
+STREAM_FROM_BYTES = 12 << 20
+"""A result that the last-level cache could not hold beside its source is written past it."""
 _MAX_TERMS = 8
 
 
@@ -189,6 +189,7 @@ def encode(pass_: Pass) -> Encoded:
     tile_rows, tile_width = tile_shape(pass_)
     elements, block = tile_rows * tile_width, min(pass_.block, pass_.width)
     in_blocks = block < pass_.width and any(each["place"] is Place.PER_BLOCK and "opcode" in each for each in records)
+    share = min(max(pass_.rows * pass_.width // SHARES, LEAST_SHARE), MOST_SHARE)
     head = {
         "rows": pass_.rows,
         "width": pass_.width,
@@ -199,7 +200,7 @@ def encode(pass_: Pass) -> Encoded:
         "tile_width": tile_width,
         "piece": _padded(min(elements, 2 * TILE if in_blocks else PIECE)),
         "tiles": (bands.within(pass_.rows) if bands else -(-pass_.rows // tile_rows)) * -(-pass_.width // tile_width),
-        "tiles_per_share": max(1, SHARE_BYTES // 4 // (bands.rows * tile_width if bands else elements)),
+        "tiles_per_share": max(1, share // (bands.rows * tile_width if bands else elements)),
         "records": len(records),
         "buffers": assembler.operand_buffers,
         "groups": _padded(tile_width if bands else tile_rows * -(-tile_width // block)),

@@ -111,9 +111,9 @@ def _bind_operand(record: Any, slot: Any, values: int, target: int, tile: Any, b
 
 @compiled
 def _run_piece(slots: Any, start: int, stop: int, elements: int, room: int, staging: int, hints: Hints) -> None:
-    """Runs bound slots. A last part-vector that would cross `room` goes through staging."""
+    """Runs bound slots. A last part-vector that would cross `room`, or go past the cache, goes through staging."""
     tail = elements % LANES
-    if not tail or elements - tail + LANES <= room:
+    if not tail or (elements - tail + LANES <= room and not hints.streams):
         machine.run(slots, start, stop, elements, hints)
         return
     machine.run(slots, start, stop, elements - tail, hints)
@@ -167,7 +167,7 @@ def _stream(
         hints = Hints(
             _address(records[0], spaces, workspace, first, done + (elements if start else _PREFETCH_ELEMENTS)),
             records[0].bits * (LANES // 8) if head.prefetches and (is_last or not start) else 0,
-            head.streams != 0 and is_last and slots[stop - 1].address % 64 == 0 and count % LANES == 0,
+            head.streams != 0 and is_last and slots[stop - 1].address % 64 == 0,
         )
         _run_piece(slots, start, stop, count, tile.room - done, workspace.staging, hints)
         done += count

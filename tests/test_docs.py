@@ -3,8 +3,10 @@
 import doctest
 import os
 import re
+import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ from quantwire_service.settings import Settings
 from tests.support.bodies import fixed_lists
 from tests.support.server import ROOT, environment, write_pipelines
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
@@ -72,3 +74,17 @@ def test_every_flag_and_metric_is_in_the_manual(server):
     flags = [f"--{name}".replace("_", "-") for name in Settings.model_fields]
     metrics = re.findall(r"^# TYPE (quantwire_\w+)", server.http.get("/metrics").text, re.M)
     assert len(metrics) > 5 and [name for name in flags + metrics if f"`{name}`" not in manual] == []
+
+
+def test_the_guide_adds_an_op_that_passes_mypy_and_the_tests(tmp_path):
+    for name in ("clients", "kernels", "protocol", "service", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    guide = (ROOT / "docs" / "architecture.md").read_text()
+    pieces = re.findall(r"^```python\n# (\S+\.py)(, in \w+)?\n(.*?)^```", guide, re.S | re.M)
+    for path, in_class, code in pieces:
+        with (tmp_path / path).open("a") as file:
+            file.write("\n\n" + textwrap.indent(code, "    " if in_class else ""))
+    tests = ["pytest", "-q", "-k", "negate and not triton and not cpu", "tests/kernels", "tests/sdk/test_client.py"]
+    for command in (["mypy"], tests):
+        subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, check=True)

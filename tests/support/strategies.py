@@ -79,6 +79,8 @@ def arguments(draw, op, dtype, shape, last=True):
         parameter = st.sampled_from(forms).flatmap(lambda form: tensors(FLOATS[:3], form, positive=True))
         more = {"bias": parameter, "return_stats": st.just(last)} if op == "layer_norm" else {}
         return {"begin_norm_axis": axis} | _optional(draw, weight=parameter, out_dtype=out_dtype, **more)
+    if op not in ("quantize_linear", "dequantize_linear", "dynamic_quantize"):
+        return _optional(draw, out_dtype=out_dtype)
     target = dtype if op == "dequantize_linear" else draw(st.sampled_from(QUANTIZED))
     if op == "dynamic_quantize":
         forms = [{}, {"per_tensor": True}, *([{"block_size": draw(_block_sizes(rank))}] * 2 if rank else [])]

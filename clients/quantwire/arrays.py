@@ -79,7 +79,9 @@ def to_tensor(value: Any, card: str | None = None) -> Tensor:
         return tensor_reader({})(literal(freeze(value)))
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise ArgumentError("cannot send a masked array; fill it first")
-    tensor = Tensor.from_numpy(np.asarray(value))
+    if isinstance(value := stacked(np.asarray(value)), list):  # A column of lists, from Arrow or Polars.
+        return to_tensor(value)
+    tensor = Tensor.from_numpy(value)
     Spec.parse(*tensor.spec)
     return tensor
 
@@ -125,6 +127,8 @@ def as_destination(out: Any, inputs: list[Tensor], card: str | None) -> Tensor |
     else:
         is_plain = type(out) is np.ndarray and out.flags.c_contiguous and out.dtype.isnative and out.dtype.name in BITS
     if not is_plain or out.ndim > MAX_RANK or BITS[(tensor := to_tensor(out, card)).dtype] < 8:
+        return None
+    if isinstance(tensor.data, np.ndarray) and tensor.data.ctypes.data % (BITS[tensor.dtype] // 8):
         return None
     return None if any(_overlap(tensor.data, each.data) for each in inputs) else tensor
 

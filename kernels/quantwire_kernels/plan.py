@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from quantwire_protocol.dtypes import byte_size
+from quantwire_protocol.dtypes import BITS, byte_size
 from quantwire_protocol.errors import ArgumentError
 from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
 
@@ -54,6 +54,8 @@ BLOCK_REDUCTIONS = frozenset({Primitive.FIT, Primitive.EXTENT})
 MAIN, FURTHER, SCRATCH, FIRST_INPUT = range(4)
 """The spaces that a plan's buffers lie in: y's own, that of the other outputs, scratch, and one for each input."""
 
+BYTE_DTYPES = frozenset(dtype for dtype, bits in BITS.items() if bits >= 8)
+"""What an operand may be, unless its back end takes less."""
 PADDING = 128
 """Buffers start at multiples of this, so a kernel may round a buffer's length up to 16 elements."""
 TILE_WIDTH = 16384

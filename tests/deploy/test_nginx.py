@@ -51,7 +51,7 @@ def nginx(folder, addresses, ports):
             shipped = shipped.replace(old, new)
         (folder / "nginx.conf").write_text(shipped)
         with subprocess.Popen(
-            [TOOLS / "nginx", "-e", "stderr", "-c", folder / "nginx.conf", "-g", "daemon off;"]
+            [TOOLS / "nginx", "-e", "stderr", "-c", folder / "nginx.conf", "-g", "daemon off; user nobody nogroup;"]
         ) as run:
             try:
                 wait_until(lambda: status_of(port, "/readyz") == 200)

@@ -162,6 +162,11 @@ def test_any_integer_may_hold_nibbles(local, container):
     assert local("dequantize_linear", words, x_dtype="uint4", scale=1).tolist() == list(range(16))
 
 
+def test_a_block_that_is_far_longer_than_x_costs_no_more_than_x(local):
+    x = f32([1, -2, 3])
+    oracle.assert_matches(local.run("dynamic_quantize", x, block_size=2**31 - 1), "dynamic_quantize", x, block_size=4)
+
+
 def test_a_short_edge_block_takes_the_last_scale_row(local):
     scale = np.arange(1, 11, dtype=np.float32).reshape(5, 2)
     y = local("dequantize_linear", np.ones((576, 256), ml_dtypes.float8_e4m3fn), scale=scale, block_size=[128, 128])

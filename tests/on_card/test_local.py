@@ -97,3 +97,7 @@ def test_a_forked_child_is_told_that_cuda_is_lost(qw):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_results_on_the_host_are_not_pinned(qw):
+    assert not torch.from_numpy(qw.scale(X)).is_pinned()

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from quantwire_kernels.backends import pinned, transfers
-from quantwire_kernels.backends.base import finish
 from quantwire_kernels.engine.sample_calls import make_call, sample_calls
 from tests.card import streams
 from tests.card.panel import panel
@@ -83,7 +82,7 @@ def test_abandoned_work_ends_before_its_buffers_are_used_again(engine, small_pie
     small_pieces()
     call = make_call("scale", x=values("float32", 50_000), scale=2)
     engine.run(call)
-    work = finish(engine.plan(call)).execute()
+    work = engine.plan(call).execute()
     for _ in range(4):
         next(work).synchronize()
     assert streams.busy()

@@ -10,6 +10,7 @@ import httpx
 import ml_dtypes
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 
@@ -144,7 +145,7 @@ def test_steps_as_objects_or_dicts_and_numpy_scalars(qw):
 
 
 def test_rows_as_a_list_or_a_series(qw):
-    for rows in (list(X), tuple(X), pd.Series(list(X), index=range(5, 11)), pd.Series(X.tolist())):
+    for rows in (list(X), tuple(X), pd.Series(list(X), index=range(5, 11)), pd.Series(X.tolist()), pa.array(list(X))):
         oracle.assert_same_bits(qw.scale(rows, 2), X * 2)
         oracle.assert_same_bits(qw.batch("scale", [{"x": rows}], scale=2)[0]["y"], X * 2)
     assert torch.equal(qw.scale(list(torch.from_numpy(X).half()), 2), torch.from_numpy(X).half() * 2)

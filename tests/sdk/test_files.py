@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -124,12 +125,15 @@ def test_an_outputs_companions_go_with_it_unless_they_are_still_needed(apply, tm
     apply("dynamic_quantize", "x.npy", "w.npy", dtype="uint8")
     apply("dynamic_quantize", "x.npy", "w.npy")
     assert contents(tmp_path).keys() == {"x.npy", "w.npy", "w_scale.npy"}
-    apply("scale", "w.npy", "w.npy", scale=-1)
+    scale = contents(tmp_path)["w_scale.npy"]
     apply("quantize_linear", "x.npy", "w.npy", scale="@w_scale.npy")
-    assert "w_scale.npy" in contents(tmp_path)
-    os.rename("w.npy", "kept.npy")
-    with pytest.raises(ArgumentError, match=r"would overwrite .*w_scale\.npy"):
-        apply("dynamic_quantize", "x.npy", "w.npy")
+    apply("scale", "w.npy", "w.npy", scale=-1)
+    os.rename("w.npy", "kept.npy"), shutil.copy("x.npy", "w.npy")
+    apply("scale", "x.npy", "w.npy")
+    for op, harm in (("dynamic_quantize", "overwrite"), ("quantize_linear", "seem to go with")):
+        with pytest.raises(ArgumentError, match=rf"would {harm} .*w_scale\.npy"):
+            apply(op, "x.npy", "w.npy", **{"scale": 1} if "linear" in op else {})
+    assert contents(tmp_path)["w_scale.npy"] == scale
 
 
 def test_a_file_that_an_argument_names_is_not_an_output(apply):
@@ -205,6 +209,8 @@ def test_several_columns(apply, qw):
     table = pq.read_table("t.parquet")
     assert table.column_names == ["a", "b", "c", "a_scale", "b_scale"]
     assert table["b"].to_pylist() == qw.dynamic_quantize(-X)[0].tolist() != table["a"].to_pylist()
+    apply("dequantize_linear", "t.parquet", "t.parquet", "a", "b", scale="{name}_scale")
+    np.testing.assert_allclose(pq.read_table("t.parquet")["b"].to_pylist(), -X, atol=0.02)
     save_file({"w": X, "v": X, "u": X}, "t.safetensors")
     assert apply("scale", "t.safetensors", "t.safetensors", "w", "[vw]", scale=2).rows == 2 * len(X)
     assert np.array_equal(load(Path("t.safetensors")), X * 2)
@@ -247,8 +253,42 @@ def test_sparks_note_describes_the_result(apply):
     assert json.loads(note) == json.loads((FIXTURES / "spark-note.json").read_text())
 
 
-def test_a_timestamp_becomes_int96_only_where_a_note_keeps_its_meaning(apply, tmp_path):
-    source = (FIXTURES / "spark-lz4.parquet").read_bytes()
-    (tmp_path / "t.parquet").write_bytes(source.replace(SPARK_KEY, SPARK_KEY.upper()))
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (SPARK_KEY, SPARK_KEY.upper()),
+        np.array([["2024-03-01T12"], ["9999-12-31"]], "M8[us]").view("V8").ravel().tolist(),
+    ],
+    ids=["no note", "a year that pandas would wrap"],
+)
+def test_a_timestamp_becomes_int96_only_where_it_keeps_its_meaning(apply, tmp_path, old, new):
+    (tmp_path / "t.parquet").write_bytes((FIXTURES / "spark-lz4.parquet").read_bytes().replace(old, new))
     with pytest.raises(ArgumentError, match="column 'local' back with its type, Timestamp"):
         apply("scale", "t.parquet", "out.parquet", "w")
+
+
+@pytest.mark.filterwarnings("ignore:The DataFrame has column names of mixed type")
+def test_pandas_reads_a_frame_whose_labels_were_numbers(apply):
+    pd.DataFrame({0: list(X), 1: range(60)}, index=range(5, 65)).to_parquet("t.parquet")
+    apply("dynamic_quantize", "t.parquet", "t.parquet", "0")
+    frame = pd.read_parquet("t.parquet")
+    assert list(map(str, frame.columns)) == ["0", "1", "0_scale"] and frame.index[0] == 5
+
+
+def test_text_views_are_written_once_and_a_batchs_own_metadata_is_not_lost(apply, tmp_path):
+    text = pa.array([str(row) * 500 for row in range(100, 160)], pa.string_view())
+    batch = pa.record_batch({"w": fixed_lists(X.repeat(20, 1)), "text": text})
+    for name, metadata in (("plain.arrow", None), ("noted.arrow", {"k": "v"})):
+        with pa.ipc.new_file(name, batch.schema) as writer:
+            writer.write_batch(batch, custom_metadata=metadata)
+    apply("scale", "plain.arrow", "out.arrow", "w")
+    assert pa.ipc.open_file("out.arrow").read_all().equals(pa.table(batch))
+    assert os.path.getsize("out.arrow") < 2 * os.path.getsize("plain.arrow")
+    with pytest.raises(ArgumentError, match="metadata of its own"):
+        apply("scale", "noted.arrow", "out.arrow", "w")
+
+
+def test_fp4_rows_that_safetensors_cannot_hold_are_refused(apply):
+    save_file({"w": X[:2, :3].copy()}, "a.safetensors")
+    with pytest.raises(ArgumentError, match="even last axis"):
+        apply("dynamic_quantize", "a.safetensors", "b.safetensors", dtype="float4_e2m1fn")

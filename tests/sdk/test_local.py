@@ -79,6 +79,30 @@ def test_out_may_overlap_x_and_is_untouched_by_a_refusal(here):
     assert out.tolist() == [7, 7, 7]
 
 
+@pytest.mark.parametrize("dtype", ["float64", "int32", "float32"])
+def test_a_misaligned_out_is_written(here, dtype):
+    out = np.frombuffer(bytearray(33), dtype, 4, offset=1)
+    assert here.scale(np.arange(4, dtype=dtype), 2, out=out).tolist() == [0, 2, 4, 6]
+
+
+def test_a_thread_may_outlive_the_main_one():
+    finished = python(
+        """
+import threading, numpy as np, quantwire
+qw = quantwire.Client.local("cpu")
+threading.Thread(target=lambda: (threading.main_thread().join(), print(qw.scale(np.ones(1 << 20, "f"), 2)[-1]))).start()
+"""
+    )
+    assert finished.stdout == "2.0\n", finished.stderr
+
+
+def test_a_refused_call_leaves_nothing_in_the_cache_of_plans():
+    here = Client.local("cpu")
+    with pytest.raises(ArgumentError, match="junk"):
+        here.scale([1], [2], junk="a" * 1000)
+    assert here.transport.start()._look_up.cache_info().currsize == 0
+
+
 def test_threads_share_one_client(here):
     def call(number):
         x = X[: 1 + 400 * (number % 5)]

@@ -146,3 +146,12 @@ def test_packed_codes_that_lost_their_tag_are_refused(qw, dtype):
     frame = pl.from_arrow(qw.table("dynamic_quantize", pa.table({"x": fixed_lists(X)}), dtype=dtype, symmetric=False))
     with pytest.raises(ArgumentError, match='x_dtype="uint4" or "int4"'):
         qw.table("dequantize_linear", frame, scale="x_scale", zero_point="x_zero_point")
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [("uint4", 8), ("float8_e4m3fn", 0), ("uint8", 8)])
+def test_so_are_they_with_a_zero_point_that_is_a_number(qw, dtype, zero_point):
+    given = {"scale": 1, "zero_point": zero_point}
+    frame = qw.table("quantize_linear", pa.table({"x": [[1.0, -2, 3, -7]]}), dtype=dtype, **given).to_pandas()
+    with pytest.raises(ArgumentError, match="say which with x_dtype"):
+        qw.table("dequantize_linear", frame, **given)
+    assert qw.table("dequantize_linear", frame, x_dtype=dtype, **given)["x"].to_pylist() == [[1, -2, 3, -7]]

@@ -87,3 +87,10 @@ def test_a_long_call_holds_up_no_other_and_stops_when_its_caller_has_gone(server
         assert server.metric("quantwire_inflight_bytes") > 512 * MIB
     wait_until(lambda: server.metric("quantwire_inflight_bytes") == 0, 5)
     assert server.metric('quantwire_errors_total{code="hung_up",op="chain"') == abandoned + 1
+
+
+def test_a_length_with_leading_zeros(server):
+    body = binary_body(np.float32([1]))
+    with server.connect() as connection:
+        connection.sendall(http_head("/v1/ops/scale", f"{len(body):05000}") + body)
+        assert read_reply(connection)[0].status == 200

@@ -5,6 +5,7 @@ import platform
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def ones(length):
 def faulty(tmp_path_factory):
     gate = tmp_path_factory.mktemp("faulty") / "gate"
     with (
-        running_server("--device", "cpu", command=FAULTY, GATE=str(gate)) as server,
+        running_server("--device", "cpu", "--stall-timeout", 1, command=FAULTY, GATE=str(gate)) as server,
         Client(server.url, retries=0) as client,
     ):
         yield server, client, gate
@@ -59,6 +60,17 @@ def test_other_callers_are_served_during_a_compile(faulty):
         assert client.scale(ones(2), 3).tolist() == [3, 3] and not compiling.done()
         gate.touch()
         assert compiling.result().shape == (faults.SLOW_COMPILE,)
+
+
+def test_what_follows_a_long_call_on_its_connection_is_not_taken_for_a_stall(faulty):
+    server, _, gate = faulty
+    gate.unlink(missing_ok=True)
+    body = binary_body(ones(faults.SLOW))
+    with server.connect() as connection:
+        connection.sendall(http_head("/v1/ops/scale", len(body)) + body + http_head("/v1/ops/scale", 9))
+        time.sleep(2)
+        gate.touch()
+        assert b" 200 " in connection.recv(100)
 
 
 def test_a_caller_that_hangs_up_frees_its_queued_work(faulty):

@@ -306,8 +306,11 @@ def test_small_calls_have_room_however_full_the_server_is(server):
             )
         wait_until(lambda: server.metric("quantwire_waiting_calls") == 3)
         assert server.metric("quantwire_inflight_bytes") == 64 * MIB
+        for _ in range(8):  # These would fill the reserve exactly.
+            stack.enter_context(server.connect()).sendall(http_head("/v1/ops/scale", MIB // 4 - 8192, BINARY | KEY))
+        wait_until(lambda: server.metric("quantwire_waiting_calls") == 7)
         assert server.http.post("/v1/ops/scale", json={"x": [1]}).status_code == 200
-        assert server.metric("quantwire_waiting_calls") == 3
+        assert server.metric("quantwire_waiting_calls") == 7
 
 
 def test_lists_without_values_are_charged_for(server):

@@ -15,7 +15,6 @@ import numpy as np
 with atheris.instrument_imports(
     include=["quantwire_protocol", "quantwire_kernels"], exclude=["quantwire_kernels.backends.cpu"]
 ):
-    from quantwire_kernels.backends.base import finish
     from quantwire_kernels.backends.choose import tuned_backend
     from quantwire_kernels.engine.engine import Engine
     from quantwire_protocol.codecs import binary, kserve
@@ -38,7 +37,7 @@ def serve(data):
     decoding = (kserve if is_v2 else binary).decode(request)
     with suppress(QuantwireError):
         exchange = unmetered(decoding)
-        if finish(ENGINE.plan(exchange.call)).memory_bytes() < 1 << 20:
+        if ENGINE.plan(exchange.call).memory_bytes() < 1 << 20:
             exchange.encode(ENGINE.run(exchange.call))
 
 

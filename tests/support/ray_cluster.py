@@ -34,6 +34,7 @@ def run_isolated(**variables):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         isolate = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
         script = 'ip link set lo up && "$0" -m tests.support.ray_cluster'
+        variables["RAY_SERVE_LOG_TO_STDERR"] = "1"  # `who_answers` reads it, and the fast way turns it off.
         variables = environment(HOME=home, RAY_TMPDIR=home, RAY_USAGE_STATS_ENABLED="0", **variables)
         subprocess.run([*isolate, "sh", "-c", script, sys.executable], cwd=ROOT, env=variables, check=True, timeout=400)
         return json.loads(Path(home, "report.json").read_text())

@@ -5,6 +5,7 @@ import secrets
 import shutil
 import signal
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,11 @@ _OWN_DESCRIPTORS = Path("/proc/self/fd")
 
 def is_same(first: Path, second: Path) -> bool:
     return first.exists() and second.exists() and first.samefile(second)
+
+
+def were_published_together(first: Path, second: Path) -> bool:
+    """One run's outputs share their time of modification, until something else writes to one."""
+    return first.is_file() and second.is_file() and first.stat().st_mtime_ns == second.stat().st_mtime_ns
 
 
 @contextmanager
@@ -61,7 +67,7 @@ class _Draft:
         self.file.flush()
         os.fsync(self.file.fileno())
 
-    def seal(self) -> None:
+    def seal(self, moment: int) -> None:
         if not self._name.exists():
             folder = os.open(_OWN_DESCRIPTORS, os.O_RDONLY)
             try:
@@ -70,7 +76,7 @@ class _Draft:
                 os.close(folder)
         if self._replaced and self.target.exists():
             shutil.copystat(self.target, self._name)  # Its mode, access lists and other attributes.
-            os.utime(self._name)
+        os.utime(self._name, ns=(moment, moment))
 
     def replace(self) -> None:
         # Hadoop's readers refuse a file that does not match the checksum beside it.
@@ -114,9 +120,10 @@ class Drafts:
     def publish(self) -> None:
         for draft in self._drafts:
             draft.sync()
+        moment = time.time_ns()
         with _uninterrupted():
             for draft in self._drafts:
-                draft.seal()
+                draft.seal(moment)
             for draft in reversed(self._drafts):
                 draft.replace()
             for path in self._obsolete:

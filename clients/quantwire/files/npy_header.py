@@ -15,7 +15,7 @@ from quantwire_protocol.tensor import Spec, Tensor
 _MAX_HEADER_BYTES = 10_000
 _PREFIX_BYTES = len(np.lib.format.magic(1, 0)) + 2
 _TAG = " # quantwire.dtype="
-"""The header is a Python literal, so a comment can name the dtype of codes that are stored as unsigned integers."""
+"""The header is a Python literal, so a comment can name a dtype that is stored as unsigned integers."""
 _HEADER_BYTES, _COMPANION_HEADER_BYTES = 320, 384
 """Either leaves room for the shape to grow. No writer needs the second, so it marks a further output as ours."""
 

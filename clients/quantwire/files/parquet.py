@@ -15,6 +15,7 @@ from quantwire_protocol.errors import ArgumentError, show
 
 _FIRST_ROWS = 16  # Read to learn a row's size in memory, which a compressed file does not tell.
 _MAX_PIECE_ROWS = 1 << 20
+_NANOSECONDS = {"milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
 _CODECS = {"UNCOMPRESSED": "NONE", "UNKNOWN": "LZ4"}  # pyarrow reads Hadoop's LZ4, but has no name for it.
 
 
@@ -38,12 +39,22 @@ def _leaves_of(schema: pa.Schema, options: dict[str, Any]) -> list[Any]:
     return list(pq.read_metadata(pa.BufferReader(probe.getvalue())).schema)
 
 
+def _fits_nanoseconds(file: pq.ParquetFile, leaf: int) -> bool:
+    """pyarrow and pandas read INT96 as nanoseconds, and wrap what lies beyond the years that those can count."""
+    unit = _NANOSECONDS[_meaning(file.schema.column(leaf))["timeUnit"]]
+    found = [file.metadata.row_group(index).column(leaf).statistics for index in range(file.num_row_groups)]
+    return all(
+        each and (not each.num_values or (each.has_min_max and max(-each.min_raw, each.max_raw) * unit < 2**63))
+        for each in found
+    )
+
+
 def _refuse_lost_types(file: pq.ParquetFile, schema: pa.Schema, options: dict[str, Any]) -> None:
     lost = re.findall(r"field_id=\S+ (.*) \((Variant)", str(file.schema))  # A group's type shows in no leaf.
-    for before, after in zip(file.schema, _leaves_of(schema, options), strict=True):
+    for index, (before, after) in enumerate(zip(file.schema, _leaves_of(schema, options), strict=True)):
         # The writer has one setting for all timestamps. Spark's note says what each one of its own means.
         is_noted = after.physical_type == "INT96" and SPARK_KEY in (schema.metadata or {})
-        if _meaning(before) != _meaning(after) and not is_noted:
+        if _meaning(before) != _meaning(after) and not (is_noted and _fits_nanoseconds(file, index)):
             lost.append((before.path, _meaning(before)["Type"]))
     for name, kind in lost:
         raise ArgumentError(

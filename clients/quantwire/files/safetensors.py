@@ -53,8 +53,9 @@ class _Spool:
         self.places: dict[str, list[range]] = {}
 
     def append(self, name: str, output: str, result: Tensor) -> None:
-        has_code = result.dtype in safetensors.CODES
-        stored, tag = (result, None) if has_code else (result.as_storage(output), result.spec.tag(output))
+        stored, tag = result.as_storage(output), result.spec.tag(output)  # This refuses rows that end mid-byte.
+        if result.dtype in safetensors.CODES:
+            stored, tag = result, None
         before, start = self.entries.get(name), self.file.tell()
         size = (before.stop if before else 0) + len(stored.data)
         shape = lengthened(before and before.shape, stored)

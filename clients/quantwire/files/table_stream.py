@@ -16,6 +16,14 @@ class _Piece(NamedTuple):
     """For each column that the op runs on."""
 
 
+def _compact(part: pa.RecordBatch) -> pa.RecordBatch:
+    """A slice of string views would be written with all the text of its batch."""
+    for index, field in enumerate(part.schema):
+        if pa.types.is_string_view(field.type) or pa.types.is_binary_view(field.type):
+            part = part.set_column(index, field, part.column(index).cast(pa.large_binary()).cast(field.type))
+    return part
+
+
 def _tables(batches: Iterable[pa.RecordBatch], schema: pa.Schema, calls: list[TableCall]) -> Iterator[pa.Table]:
     """Of about PIECE_BYTES, and at least one. The first goes on until it shows what shape each column's rows have."""
     gathered, size, yielded = [], 0, False
@@ -23,7 +31,7 @@ def _tables(batches: Iterable[pa.RecordBatch], schema: pa.Schema, calls: list[Ta
     for batch in batches:
         rows = max(1, PIECE_BYTES * len(batch) // max(batch.nbytes, 1))
         for start in range(0, len(batch), rows):
-            gathered.append(part := batch.slice(start, rows))
+            gathered.append(part := batch if rows >= len(batch) else _compact(batch.slice(start, rows)))
             size += part.nbytes
             unseen = {index for index in unseen if part.column(index).null_count == len(part)}
             if size >= PIECE_BYTES // 2 and not unseen:
@@ -31,6 +39,15 @@ def _tables(batches: Iterable[pa.RecordBatch], schema: pa.Schema, calls: list[Ta
                 gathered, size, yielded = [], 0, True
     if gathered or not yielded:
         yield pa.Table.from_batches(gathered, schema)
+
+
+def _for_column(value: Any, column: str | None) -> Any:
+    """`{name}` in the name of a column stands for the one that the op runs on."""
+    if isinstance(value, dict):
+        return {key: _for_column(each, column) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_for_column(each, column) for each in value]
+    return value.replace("{name}", column) if column and isinstance(value, str) else value
 
 
 def stream_table(
@@ -41,7 +58,7 @@ def stream_table(
     share: Callable[[pa.Table], float],
 ) -> None:
     names: list[Any] = list(dict.fromkeys(run.columns)) or [None]
-    calls = [TableCall(run.op, schema, name, run.arguments) for name in names]
+    calls = [TableCall(run.op, schema, name, _for_column(run.arguments, name)) for name in names]
     target, writer = run.drafts.open(run.target), None
 
     def compute(piece: _Piece) -> tuple[pa.Table, float]:

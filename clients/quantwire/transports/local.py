@@ -4,9 +4,12 @@ import asyncio
 import os
 import sys
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
 
 from quantwire.transports.base import Flow, Transport
 from quantwire_kernels.backends.choose import choose_device
@@ -19,6 +22,21 @@ from quantwire_protocol.errors import StartError
 from quantwire_protocol.tensor import Tensor, Tensors
 
 T = TypeVar("T")
+
+
+def _unpinned(outputs: Tensors) -> Tensors:
+    """Page-locked memory is scarce, and a caller may keep its results for long."""
+    return {
+        name: tensor._replace(data=tensor.data.copy()) if isinstance(tensor.data, np.ndarray) else tensor
+        for name, tensor in outputs.items()
+    }
+
+
+@contextmanager
+def _within(stream: Any) -> Iterator[None]:
+    cuda = sys.modules["torch"].cuda
+    with cuda.device(stream.device), cuda.stream(stream):
+        yield
 
 
 class LocalTransport(Transport):
@@ -49,7 +67,8 @@ class LocalTransport(Transport):
         return None if device == "cpu" else device
 
     def send(self, call: Call, into: Tensor | None = None) -> Flow[list[Tensors]]:
-        return self.start().run(call, into)
+        results = self.start().run(call, into)
+        return [_unpinned(outputs) for outputs in results] if self._card_process else results
         yield  # It never has to wait for anything.
 
     def offered(self) -> Flow[dict[str, Any]]:
@@ -84,4 +103,4 @@ class LocalTransport(Transport):
         if self._wanted == "cpu" or not (torch and torch.cuda.is_initialized()):
             return nullcontext()
         index = int(self._wanted.partition(":")[2] or 0)
-        return torch.cuda.stream(torch.cuda.current_stream(index))  # type: ignore[no-any-return]
+        return _within(torch.cuda.current_stream(index))

@@ -7,12 +7,14 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from quantwire_kernels.plan import ARITHMETIC, Pass, Plan
-from quantwire_protocol.dtypes import BITS, DTYPES
+from quantwire_kernels.plan import ARITHMETIC, BYTE_DTYPES, Pass, Plan
+from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.tensor import Bytes, Tensors
 
 T = TypeVar("T")
 _TEMPORARY_BYTES = 48
+MAY_BLOCK_NANOSECONDS = 1_000_000
+"""The cost of a pass that may wait for a device or a thread, which no event loop can afford."""
 
 
 class Event(Protocol):
@@ -76,7 +78,7 @@ def reference_bytes(pass_: Pass) -> int:
 class Backend(ABC):
     name: str
     device = "cpu"
-    operand_dtypes = frozenset(dtype for dtype in DTYPES if BITS[dtype] >= 8)
+    operand_dtypes = BYTE_DTYPES
     copies_inputs = False
     compiles = 0
     keeps_every_kernel = True

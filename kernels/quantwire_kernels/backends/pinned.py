@@ -17,17 +17,20 @@ _FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 _SIZES_PER_DOUBLING = 8
 
 
-def _unpin(address: int, _memory: mmap.mmap) -> None:
-    torch.cuda.cudart().cudaHostUnregister(address)
+def _unpin(address: int, device: torch.device, _memory: mmap.mmap) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 class _Block:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, device: torch.device) -> None:
         self.memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         address = np.frombuffer(self.memory, np.uint8).ctypes.data
-        if status := int(torch.cuda.cudart().cudaHostRegister(address, size, _FOR_EVERY_DEVICE)):
+        with torch.cuda.device(device):
+            status = int(torch.cuda.cudart().cudaHostRegister(address, size, _FOR_EVERY_DEVICE))
+        if status:
             raise MemoryError(f"cannot pin {size} bytes of host memory: CUDA error {status}")
-        weakref.finalize(self, _unpin, address, self.memory).atexit = False
+        weakref.finalize(self, _unpin, address, device, self.memory).atexit = False
 
 
 class PinnedPool:
@@ -46,8 +49,7 @@ class PinnedPool:
         except IndexError:
             if sum(each * len(blocks) for each, blocks in list(self._idle.items())) > MAX_IDLE_BYTES:
                 self.trim()
-            with torch.cuda.device(self._device):
-                block = _Block(capacity)
+            block = _Block(capacity, self._device)
         lease = np.frombuffer(block.memory, np.uint8, size)  # Every view of it keeps it alive.
         weakref.finalize(lease, idle.append, block).atexit = False
         return lease

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from quantwire_kernels.backends import reference, transfers
-from quantwire_kernels.backends.base import Backend, Program, Task, Work, finish, reference_bytes
+from quantwire_kernels.backends.base import MAY_BLOCK_NANOSECONDS, Backend, Program, Task, Work, finish, reference_bytes
 from quantwire_kernels.backends.pinned import PinnedPool
 from quantwire_kernels.backends.transfers import ALIGNMENT, Bundle, Conveyor, Region, pieces
 from quantwire_kernels.plan import FIRST_INPUT, MAIN, PADDING, Pass, Plan, padded
@@ -19,7 +19,6 @@ from quantwire_protocol.tensor import Bytes
 
 BULK_STREAMS = 3
 _URGENT = -1
-MAY_BLOCK_NANOSECONDS = 1_000_000  # Torch may wait for the device, which no event loop can afford.
 
 Uploaded = dict[int, Region]
 """By the id of the host's array."""
@@ -39,10 +38,10 @@ class TorchBackend(Backend):
     def __init__(self, device: str) -> None:
         self.device = device
         self._device = torch.device(device)
-        self._runtime: Any = torch.get_device_module(self._device)  # On the CPU, streams and events do nothing.
+        runtime: Any = torch.get_device_module(self._device)  # On the CPU, streams and events do nothing.
         is_cuda = self._device.type == "cuda"
         self._pinned = PinnedPool(self._device) if is_cuda else None
-        new_stream = partial(self._runtime.Stream, self._device) if is_cuda else self._runtime.Stream
+        new_stream = partial(runtime.Stream, self._device) if is_cuda else runtime.Stream
         self._quick_stream = new_stream(priority=_URGENT)
         self._bulk_streams = [new_stream() for _ in range(BULK_STREAMS)]
         self._resident: Uploaded = {}
@@ -59,7 +58,7 @@ class TorchBackend(Backend):
 
     def keep(self, data: Bytes) -> None:
         self._kept.append(data)
-        self._resident |= finish(self._upload_in_pieces(Conveyor(self._bulk_streams, self._runtime), [data]))
+        self._resident |= finish(self._upload_in_pieces(Conveyor(self._bulk_streams, self._device), [data]))
 
     def trim(self) -> None:
         if self._pinned:
@@ -67,7 +66,8 @@ class TorchBackend(Backend):
 
     def failure(self) -> str | None:
         try:
-            self._runtime.Event().record(self._quick_stream)  # A fatal CUDA error is sticky.
+            with Conveyor([self._quick_stream], self._device).turn():  # A fatal CUDA error is sticky.
+                pass
         except Exception as error:
             return str(error)
         return None
@@ -79,7 +79,7 @@ class TorchBackend(Backend):
             return
         moved = sum(map(len, inputs.values())) + sum(_output_bytes(task.program.plan) for task in tasks)
         is_small = moved <= transfers.PIECE_BYTES
-        conveyor = Conveyor([self._quick_stream] if is_small else self._bulk_streams, self._runtime)
+        conveyor = Conveyor([self._quick_stream] if is_small else self._bulk_streams, self._device)
         try:
             if is_small:
                 with conveyor.turn() as held:

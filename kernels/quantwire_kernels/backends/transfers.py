@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -94,8 +94,9 @@ class _Turn(NamedTuple):
 class Conveyor:
     """Gives one call's pieces to streams in turn, so that one goes up while another runs and a third comes down."""
 
-    def __init__(self, streams: Sequence[Any], runtime: Any) -> None:
-        self._streams, self._capacity, self._runtime = cycle(streams), len(streams), runtime
+    def __init__(self, streams: Sequence[Any], device: torch.device) -> None:
+        self._streams, self._capacity, self._device = cycle(streams), len(streams), device
+        self._runtime: Any = torch.get_device_module(device)
         self._turns: deque[_Turn] = deque()
 
     @contextmanager
@@ -103,7 +104,9 @@ class Conveyor:
         """Work in here goes to the next stream. What is put in the list lives until that work is done."""
         stream, turn = next(self._streams), _Turn(self._runtime.Event(), [])
         self._turns.append(turn)
-        with self._runtime.stream(stream):
+        # Leaving a stream of another device than the current one would open a context on that one.
+        on_device = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        with on_device, self._runtime.stream(stream):
             try:
                 yield turn.held
             finally:

@@ -2,12 +2,14 @@
 
 from functools import lru_cache
 
+import numpy as np
+
 from quantwire_kernels.backends.base import Backend, Work, finish
 from quantwire_kernels.engine.catalog import unknown_op
 from quantwire_kernels.engine.job import Job, Prepared
 from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_kernels.planning.planner import make_plan
-from quantwire_protocol.call import Call, Signature, number_paths, signature_of, stand_ins, with_numbers
+from quantwire_protocol.call import Call, Signature, number_paths, parse_op, signature_of, stand_ins, with_numbers
 from quantwire_protocol.errors import QuantwireError
 from quantwire_protocol.ops import OPS
 from quantwire_protocol.tensor import Tensor, Tensors
@@ -28,28 +30,37 @@ class Engine:
 
     def run(self, call: Call, into: Tensor | None = None) -> list[Tensors]:
         """Every stage, on this thread. Returns the outputs of each item."""
-        job = finish(self.plan(call))
+        job = self.plan(call)
         if job.verifying_bytes:
             finish(job.verify())
         if job.must_compile:
             finish(job.compile())
         return finish(job.execute(into))
 
-    def plan(self, call: Call) -> Work[Job]:
-        if call.op not in OPS and call.op not in self.pipelines:
-            raise unknown_op(call.op, self.pipelines)
+    def plan(self, call: Call) -> Job:
         job = Job(call, self.backend)
-        for tensors in call.each():
-            if job.prepared:
-                yield None
-            try:
-                self._add(job, call, tensors)
-            except QuantwireError as error:
-                raise call.blame(error, len(job.prepared)) from None
+        for tensors in self._items(call):
+            self._add(job, call, tensors)
         return job
 
+    def plan_in_turns(self, call: Call) -> Work[Job]:
+        """For a batch, each of whose items may be of a new kind."""
+        job = Job(call, self.backend)
+        for tensors in self._items(call):
+            self._add(job, call, tensors)
+            yield None
+        return job
+
+    def _items(self, call: Call) -> list[Tensors]:
+        if call.op not in OPS and call.op not in self.pipelines:
+            raise unknown_op(call.op, self.pipelines)
+        return call.each()
+
     def _add(self, job: Job, call: Call, tensors: Tensors) -> None:
-        found = self._look_up(call.op, call.arguments, signature_of(tensors), call.columns)
+        try:
+            found = self._look_up(call.op, call.arguments, signature_of(tensors), call.columns)
+        except QuantwireError as error:
+            raise call.blame(error, len(job.prepared)) from None
         if isinstance(found, Prepared):
             job.add(found, [tensor.data for tensor in tensors.values()] + found.resident)
         else:
@@ -61,7 +72,11 @@ class Engine:
     ) -> Prepared | list[str]:
         """Where tensors stand for numbers, the plan depends on their values, and this returns their paths."""
         call = Call(op, arguments, stand_ins(signature), columns=columns)
-        if paths := number_paths(call):
+        if op in OPS and (paths := number_paths(call)):
+            # Nothing is cached that has not been validated, which also bounds its size.
+            ones = {path: Tensor.from_numpy(np.ones(())) for path in paths}
+            plain = with_numbers(call._replace(tensors=call.tensors | ones), paths)
+            parse_op(op, plain.arguments, plain.tensors)
             return paths
         if op in self.pipelines:
             call = self.pipelines[op].expand(call)

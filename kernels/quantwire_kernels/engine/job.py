@@ -27,14 +27,12 @@ class Prepared:
 
 
 class Job:
-    __slots__ = ("_backend", "_call", "_inputs", "must_compile", "nanoseconds", "prepared", "verifying_bytes")
-
     def __init__(self, call: Call, backend: Backend) -> None:
         self._call, self._backend = call, backend
         self.prepared: list[Prepared] = []
         """For each item, as are its inputs."""
         self._inputs: list[list[Bytes]] = []
-        self.nanoseconds = self.verifying_bytes = 0
+        self.nanoseconds = self.verifying_bytes = self._output_bytes = self._passing_bytes = 0
         self.must_compile = False
 
     def add(self, prepared: Prepared, inputs: list[Bytes]) -> None:
@@ -42,17 +40,17 @@ class Job:
         self._inputs.append(inputs)
         self.nanoseconds += prepared.nanoseconds
         self.verifying_bytes += prepared.verifying_bytes
+        self._output_bytes += prepared.output_bytes
+        if prepared.passing_bytes > self._passing_bytes:
+            self._passing_bytes = prepared.passing_bytes
         self.must_compile |= prepared.program is None
 
     def memory_bytes(self) -> int:
         """Beyond the call's own tensors. Items take turns with what they need only while they run."""
-        lasting = passing = 0
-        for prepared in self.prepared:
-            lasting += prepared.output_bytes
-            passing = max(passing, prepared.passing_bytes)
+        size = self._output_bytes + self._passing_bytes
         if self._backend.copies_inputs:
-            lasting += sum({id(data): len(data) for inputs in self._inputs for data in inputs}.values())
-        return lasting + passing
+            size += sum({id(data): len(data) for inputs in self._inputs for data in inputs}.values())
+        return size
 
     def over_outputs(self, measure: Callable[[Spec], int]) -> int:
         return sum([measure(output.spec) for prepared in self.prepared for output in prepared.plan.outputs])

@@ -63,7 +63,7 @@ def _agree(found: Tensor, expected: Tensor, plan: Plan) -> bool:
 
 def compare(engine: Engine, reference: Engine, label: str, call: Call) -> None:
     """Bit for bit or, if the call has a sum in it, every value within a rounding."""
-    plan = finish(engine.plan(call)).prepared[0].plan
+    plan = engine.plan(call).prepared[0].plan
     (expected,) = reference.run(call)
     try:
         (outputs,) = engine.run(call)
@@ -87,7 +87,7 @@ def prove(engine: Engine, widths: tuple[int, ...]) -> None:
     """Compiles each op's example, its main forms at these widths and the pipelines, and compares them."""
     calls, reference = warm_calls(widths), Engine(reference_backend(engine.backend.device), engine.pipelines)
     with ThreadPoolExecutor(min(container.cores(), _COMPILING_THREADS)) as pool:
-        list(pool.map(finish, [finish(engine.plan(call)).compile() for _, call in calls]))
+        list(pool.map(finish, [engine.plan(call).compile() for _, call in calls]))
     for label, call in calls:
         compare(engine, reference, label, call)
     for name, pipeline in engine.pipelines.items():

@@ -1,17 +1,14 @@
 """Turns a call's arguments, dtypes and shapes into a plan."""
 
-from quantwire_kernels.plan import Plan
+from quantwire_kernels.plan import BYTE_DTYPES, Plan
 from quantwire_kernels.planning.builder import Input, PlanBuilder
 from quantwire_kernels.planning.lowerings import lower_step
 from quantwire_kernels.planning.traced import Traced
 from quantwire_protocol.call import Call, parse_op
-from quantwire_protocol.dtypes import BITS, DTYPES
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.ops import Op, steps_of
 from quantwire_protocol.ops.rows import row_rule
 from quantwire_protocol.tensor import MAIN_OUTPUT
-
-BYTE_DTYPES = frozenset(dtype for dtype in DTYPES if BITS[dtype] >= 8)
 
 
 def make_plan(call: Call, operand_dtypes: frozenset[str] = BYTE_DTYPES) -> Plan:
@@ -27,6 +24,7 @@ def make_plan(call: Call, operand_dtypes: frozenset[str] = BYTE_DTYPES) -> Plan:
         _require_rows_to_stand_alone(op, inputs, call.columns)
     builder = PlanBuilder(operand_dtypes)
     x = Traced(builder, inputs["x"].buffer, inputs["x"].shape)
+    x.is_column = inputs["x"].is_column
     lower_step(op, x)
     if MAIN_OUTPUT in steps_of(op)[-1].outputs:
         x.store(builder.output(MAIN_OUTPUT, x.dtype, x.shape))

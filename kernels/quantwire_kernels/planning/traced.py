@@ -22,6 +22,8 @@ class Traced:
         self.work = work
         self.relabelled: dict[str, str] = {}
         """What each storage dtype has been said to hold."""
+        self.is_column = False
+        """Whether these are a table's values as they came, whose dtype tag other tools may have dropped."""
         self._source = source
         self._pending: list[Pending] = []
 
@@ -75,7 +77,7 @@ class Traced:
     def cast(self, dtype: str) -> None:
         """Ends an op: its one rounding."""
         self.emit(Pending(Primitive.CAST, dtype=dtype))
-        self.dtype = dtype
+        self.dtype, self.is_column = dtype, False
 
     def bounds(self, axis: int, block: int) -> "Traced":
         """The least and the greatest value of each block along an axis. They lie side by side on the last one."""

@@ -5,7 +5,7 @@ that the server can wait for room or refuse; it returns an `Exchange`.
 """
 
 from collections.abc import Callable, Generator, Mapping
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from quantwire_protocol.call import Call
@@ -57,10 +57,9 @@ def unmetered(sizes: Generator[int, None, T]) -> T:
 
 
 def remember_short(parse: Callable[[str, bytes], T]) -> Callable[[str, bytes], T]:
-    """Callers repeat their headers, so each short one is parsed once. The result must not be changed."""
+    """Callers repeat their headers, so each short one is parsed once."""
     remembered = lru_cache(maxsize=128)(parse)
 
-    @wraps(parse)
     def lookup(op: str, header: bytes) -> T:
         return (remembered if len(header) <= SHORT_HEADER_BYTES else parse)(op, header)
 

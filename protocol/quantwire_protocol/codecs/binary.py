@@ -109,7 +109,7 @@ def _header_size(body: Bytes) -> int:
 
 
 def _read(op: str, body: Bytes, size: int) -> Call:
-    call, payload_bytes = _parse(op, body[8 : 8 + size].tobytes())
+    call, payload_bytes = _parse(op, body.data[8 : 8 + size].tobytes())
     payload = body[8 + size :]
     if len(payload) != payload_bytes and len(payload) not in _padded_ends(payload_bytes, size):
         raise MalformedError(

@@ -1,8 +1,7 @@
 """The Open Inference Protocol (KServe v2) and its binary-tensor extension."""
 
-from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -12,7 +11,6 @@ from quantwire_protocol.codecs.base import (
     SHORT_HEADER_BYTES,
     Decoding,
     Exchange,
-    Part,
     Reply,
     Request,
     remember_short,
@@ -48,14 +46,67 @@ _RESERVED_PREFIXES = ("sequence_", "triton_")
 _JSON_HEADERS = [(b"content-type", JSON.encode())]
 
 
-class _Header(NamedTuple):
-    arguments: str
-    placed: Placed
-    binary_bytes: int
-    reply: dict[str, str]
-    wanted: dict[str, bool]
-    """The outputs asked for, if any are, and whether each is to be binary."""
-    binary_by_default: bool
+class _Header:
+    """All that a request's JSON says."""
+
+    def __init__(self, op: str, text: bytes) -> None:
+        document = load_object(text)
+        inputs, self.binary_bytes = _inputs(document)
+        parameters = _member(document, "parameters", dict, {})
+        arguments = {
+            name: literal(value) if isinstance(value, str) else value
+            for name, value in parameters.items()
+            if name not in _RESERVED and not name.startswith(_RESERVED_PREFIXES)
+        }
+        self.placed = _bind(op, arguments, inputs)
+        self.arguments = freeze(arguments)
+        self._is_binary = _member(parameters, "binary_data_output", bool, False)
+        self._wanted: dict[str, bool] = {
+            name: _member(item.get("parameters") or {}, "binary_data", bool, self._is_binary)
+            for name, item in _named(document, "outputs").items()
+        }
+        """The outputs asked for, if any are, and whether each is to be binary."""
+        self.is_all_binary = all(self._wanted.values()) if self._wanted else self._is_binary
+        self._identity = {"model_name": op, "model_version": VERSION}
+        if document.get("id") is not None:
+            self._identity["id"] = _member(document, "id", str).encode(errors="replace").decode()
+        self._description: Reply | None = None
+
+    def encode(self, results: list[Tensors]) -> Reply:
+        (outputs,) = results
+        chosen, parts = {}, []
+        for name in self._wanted or outputs:
+            if name not in outputs:
+                raise ArgumentError(f"there is no output {show(name)}; this call gives {', '.join(outputs)}")
+            tensor = chosen[name] = (
+                outputs[name] if outputs[name].dtype in DATATYPES else outputs[name].as_storage(name)
+            )
+            if self._wanted.get(name, self._is_binary):
+                parts.append(tensor.data.data)
+        headers, text = description = self._description or self._describe(chosen, has_binary=bool(parts))
+        if self.is_all_binary:  # The same JSON always gives the same dtypes and shapes.
+            self._description = description
+        return Reply(headers, [*text, *parts])
+
+    def _describe(self, outputs: Tensors, *, has_binary: bool) -> Reply:
+        """A reply up to its binary data."""
+        writer, described = Writer(), []
+        for name, tensor in outputs.items():
+            entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
+            if self._wanted.get(name, self._is_binary):
+                entry["parameters"] = {"binary_data_size": len(tensor.data)}
+            else:
+                entry["data"] = writer.hole(write_values(tensor, flat=True))
+            described.append(entry)
+        text = writer.finish(to_json({**self._identity, "outputs": described}))
+        if not has_binary:
+            return Reply(_JSON_HEADERS, text)
+        return Reply(
+            [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % sum(map(len, text)))], text
+        )
+
+
+_parse = remember_short(_Header)
 
 
 def _member(owner: dict[str, Any], key: str, kind: type, default: Any = None) -> Any:
@@ -111,9 +162,8 @@ def _bind(op: str, arguments: Arguments, inputs: Placed) -> Placed:
     return direct | placed
 
 
-@remember_short
-def _parse(op: str, text: bytes) -> _Header:
-    document = load_object(text)
+def _inputs(document: dict[str, Any]) -> tuple[Placed, int]:
+    """The inputs, and how many bytes after the JSON they take."""
     inputs: Placed = {}
     position = 0
     for name, item in _named(document, "inputs").items():
@@ -122,45 +172,7 @@ def _parse(op: str, text: bytes) -> _Header:
         except QuantwireError as error:
             raise error.within(f"input {show(name)}") from None
         position = at.stop if isinstance(at, Span) else position
-    parameters = _member(document, "parameters", dict, {})
-    arguments = {
-        name: literal(value) if isinstance(value, str) else value
-        for name, value in parameters.items()
-        if name not in _RESERVED and not name.startswith(_RESERVED_PREFIXES)
-    }
-    placed = _bind(op, arguments, inputs)
-    binary = _member(parameters, "binary_data_output", bool, False)
-    wanted = {
-        name: _member(item.get("parameters") or {}, "binary_data", bool, binary)
-        for name, item in _named(document, "outputs").items()
-    }
-    reply = {"model_name": op, "model_version": VERSION}
-    if document.get("id") is not None:
-        reply["id"] = _member(document, "id", str).encode(errors="replace").decode()
-    return _Header(freeze(arguments), placed, position, reply, wanted, binary)
-
-
-def _encode(header: _Header, results: list[Tensors]) -> Reply:
-    (outputs,) = results
-    described: list[dict[str, Any]] = []
-    parts: list[Part] = []
-    writer = Writer()
-    for name, binary in (header.wanted or dict.fromkeys(outputs, header.binary_by_default)).items():
-        if name not in outputs:
-            raise ArgumentError(f"there is no output {show(name)}; this call gives {', '.join(outputs)}")
-        tensor = outputs[name] if outputs[name].dtype in DATATYPES else outputs[name].as_storage(name)
-        entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
-        if binary:
-            entry["parameters"] = {"binary_data_size": len(tensor.data)}
-            parts.append(tensor.data.data)
-        else:
-            entry["data"] = writer.hole(write_values(tensor, flat=True))
-        described.append(entry)
-    text = writer.finish(to_json({**header.reply, "outputs": described}))
-    if not parts:
-        return Reply(_JSON_HEADERS, text)
-    headers = [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % sum(map(len, text)))]
-    return Reply(headers, text + parts)
+    return inputs, position
 
 
 def _as_values_bytes(spec: Spec) -> int:
@@ -179,9 +191,8 @@ def decode(request: Request) -> Decoding:
     require_short_json(size)
     if size > SHORT_HEADER_BYTES // 8:
         yield size * PARSED_BYTES_PER_JSON_BYTE
-    header = _parse(request.op, body[:size].tobytes())
+    header = _parse(request.op, body.data[:size].tobytes())
     if len(body) - size != header.binary_bytes:
         raise MalformedError(f"found {len(body) - size} bytes after the JSON; its inputs take {header.binary_bytes}")
-    all_binary = all(header.wanted.values()) if header.wanted else header.binary_by_default
     call = Call(request.op, header.arguments, cut(header.placed, body[size:]))
-    return Exchange(call, partial(_encode, header), None if all_binary else _as_values_bytes)
+    return Exchange(call, header.encode, None if header.is_all_binary else _as_values_bytes)

@@ -38,10 +38,11 @@ class BodyReader:
 
     async def read(self, visit: Visit, scope: Scope, receive: Receive, headers: Mapping[bytes, bytes]) -> Bytes:
         declared = headers.get(b"content-length")
-        size = 0 if declared is None else int(declared)
+        size = 0 if declared is None else int(declared.lstrip(b"0") or 0)
         self._require_within(size)
         # Most results are the size of the body; taking that now spares a second wait with the body in hand.
-        await visit.charge(CALL_BYTES + size, size + CALL_BYTES)
+        if granted := visit.ticket.charge(CALL_BYTES + size, size + CALL_BYTES):
+            await visit.wait_for(granted)
         piece, more = _piece(await receive())
         if declared is None:
             body = await self._read_unsized(visit, receive, piece, more)

@@ -76,6 +76,8 @@ class Connection(HttpToolsProtocol):
     hundredths_filled = 0
     _requests = _head_bytes = _body_bytes = 0
     _is_lingering = False
+    _running: RequestResponseCycle | None = None
+    """The request that the app has. With pipelining, `cycle` is a later one."""
     _last_seen: tuple[int, ...] = ()
     _stalled_for = 0.0
 
@@ -84,6 +86,12 @@ class Connection(HttpToolsProtocol):
         self.flow = _Backpressure(transport, self.pipeline)
         # A reply gives back its share of memory when writing resumes, so resume only once all of it is out.
         transport.set_write_buffer_limits(HIGH_WATER_LIMIT, 0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._running and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if self._is_lingering:
@@ -140,7 +148,7 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._requests += 1
-        self._body_bytes = 0
+        self._running, self._body_bytes = cycle, 0
         if cycle.waiting_for_100_continue or not cycle.keep_alive:
             cycle.send = partial(self._send_before_body, cycle)  # type: ignore[method-assign]
         cycle.scope["extensions"] = {SHORT_REPLY: self._reply, FILL: self._fill}  # type: ignore[dict-item]
@@ -201,10 +209,12 @@ class Connection(HttpToolsProtocol):
 
     def cut_if_stalled(self, elapsed: float, timeout: float) -> None:
         """Called now and then. A trickle does not count as progress, since it could hold memory for ever."""
-        cycle, unread = self.cycle, self._unread_level()
+        cycle, unread = self._running, self._unread_level()
         seen = self._requests, self.hundredths_filled, _level(_ASSUMED_BODY_BYTES + self._body_bytes), unread
-        waits_for_peer = unread or self._head_bytes or cycle is None or (cycle.more_body and not cycle.body)
-        waiting = waits_for_peer or cycle.response_complete
+        is_computing = cycle and not cycle.more_body and not cycle.response_complete
+        is_owed_more = cycle is None or self._head_bytes or (cycle.more_body and not cycle.body)
+        waits_for_peer = unread or (is_owed_more and not is_computing)
+        waiting = waits_for_peer or (cycle and cycle.response_complete)
         self._stalled_for = self._stalled_for + elapsed if waiting and seen == self._last_seen else 0
         self._last_seen = seen
         if self._stalled_for >= (timeout if waits_for_peer else self.timeout_keep_alive):

@@ -58,8 +58,10 @@ class Budget:
         self.waiting: deque[tuple[Ticket, int, asyncio.Future[None]]] = deque()
 
     def has_reserve_for(self, call_bytes: int, more: int) -> bool:
-        is_small = call_bytes <= min(self._reserve // _SMALL_CALLS_AT_LEAST, SMALL_CALL_BYTES)
-        return is_small and self.held + more <= self.limit + self._reserve
+        """The largest that may use it get only half, so that their stalled uploads leave room for the smallest."""
+        most = min(self._reserve // _SMALL_CALLS_AT_LEAST, SMALL_CALL_BYTES)
+        open_to_it = self._reserve if call_bytes <= most // _SMALL_CALLS_AT_LEAST else self._reserve // 2
+        return call_bytes <= most and self.held + more <= self.limit + open_to_it
 
     def enqueue(self, ticket: Ticket, size: int) -> "asyncio.Future[None]":
         # If all that is held belongs to calls that wait for more, none of it will ever come free.

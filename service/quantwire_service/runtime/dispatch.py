@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from quantwire_kernels.backends.base import finish
 from quantwire_protocol.call import Call
 from quantwire_protocol.tensor import Spec, Tensors
 from quantwire_service.runtime.service import Service
@@ -22,12 +21,13 @@ async def dispatch(
     items = 1 if call.items is None else len(call.items)
     if has_many := items > INLINE_PLANS:
         await visit.charge(items * (_ITEM_BYTES + _PLAN_BYTES_PER_ARGUMENT_BYTE * len(call.arguments)))
-        job = await visit.do(service.engine.plan(call), service.helpers)
+        job = await visit.do(service.engine.plan_in_turns(call), service.helpers)
     else:
-        job = finish(service.engine.plan(call))
+        job = service.engine.plan(call)
 
     encoding_bytes = job.over_outputs(encoding) if encoding else 0
-    await visit.charge(job.memory_bytes() + encoding_bytes)
+    if granted := visit.ticket.charge(job.memory_bytes() + encoding_bytes):
+        await visit.wait_for(granted)
 
     if job.verifying_bytes:
         await visit.do(job.verify(), service.helpers if has_many or job.verifying_bytes > INLINE_BYTES else None)

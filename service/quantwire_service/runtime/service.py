@@ -7,7 +7,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count
 
-from quantwire_kernels.backends.base import finish
 from quantwire_kernels.backends.choose import choose_device
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.pipeline_file import load_pipelines
@@ -134,7 +133,7 @@ class Service:
 
     def _probe(self) -> None:
         """A card that dies while idle must not go on passing its health checks."""
-        work = finish(self.engine.plan(example_call(Scale))).execute()
+        work = self.engine.plan(example_call(Scale)).execute()
         self.device_worker.take_turn(work).add_done_callback(self._diagnose_probe)
 
     def _diagnose_probe(self, turn: Future[Turn]) -> None:

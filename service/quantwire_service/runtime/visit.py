@@ -71,12 +71,15 @@ class Visit:
             self._watcher.cancel()
             self._watcher = None
 
-    async def charge(self, size: int, expected: int = 0) -> None:
-        """Before the memory is allocated."""
-        if granted := self.ticket.charge(size, expected):
-            began = perf_counter()
-            await self._wait(granted)
-            self.queued += perf_counter() - began
+    async def charge(self, size: int) -> None:
+        """Before the memory is allocated. Where every call passes, asking the ticket first spares a coroutine."""
+        if granted := self.ticket.charge(size):
+            await self.wait_for(granted)
+
+    async def wait_for(self, granted: asyncio.Future[None]) -> None:
+        began = perf_counter()
+        await self._wait(granted)
+        self.queued += perf_counter() - began
 
     async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
         return await self._wait(self._helpers.submit(function, *arguments))

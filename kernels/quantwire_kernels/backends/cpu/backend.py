@@ -2,8 +2,10 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numba
@@ -11,7 +13,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from quantwire_kernels import container
-from quantwire_kernels.backends.base import Backend, Task, Work, reference_bytes
+from quantwire_kernels.backends.base import MAY_BLOCK_NANOSECONDS, Backend, Task, Work, reference_bytes
 from quantwire_kernels.backends.cpu import encoding, entry
 from quantwire_kernels.plan import Pass, Plan
 from quantwire_protocol.tensor import Bytes
@@ -53,14 +55,16 @@ class CpuBackend(Backend):
 
     def nanoseconds(self, pass_: Pass) -> int:
         tuned = pass_.rows * (pass_.width + 64) * (1 + len(pass_.code) // 2) // 10
-        return tuned if pass_.work == "float32" else 30 * tuned
+        if pass_.work == "float32":
+            return tuned
+        return 30 * tuned + MAY_BLOCK_NANOSECONDS * (pass_.rows * pass_.width > _SERIAL_TORCH_ELEMENTS)
 
     def must_compile(self, plan: Plan) -> bool:
         """Importing torch takes as long as a compile."""
         return _REFERENCE not in sys.modules and any(pass_.work != "float32" for pass_ in plan.passes)
 
     def execute(self, tasks: Sequence[Task]) -> Work[None]:
-        allocate = self.allocate
+        allocate, has_begun = self.allocate, False
         for task in tasks:
             plan = task.program.plan
             task.main = allocate(plan.main_bytes) if task.main is None else task.main
@@ -71,8 +75,10 @@ class CpuBackend(Backend):
                 spaces[buffer.space][buffer.offset : buffer.stop] = 0
             addresses = [*map(self._address_of, spaces), *entry.COUNTERS]
             for launch in task.program.launchers:
-                yield None
+                if has_begun:
+                    yield None
                 launch(spaces, addresses)
+                has_begun = True
 
     def launcher(self, pass_: Pass) -> _Launcher:
         if pass_.work != "float32":
@@ -93,9 +99,11 @@ class CpuBackend(Backend):
 
     def _run_together(self, encoded: Bytes, helpers: int, _: list[Bytes], addresses: list[int]) -> None:
         shared, pool = np.array(addresses), self._pool()
-        futures = [pool.submit(self._run_pass, encoded, shared, 0) for _ in range(helpers)]
+        futures: list[Future[bool]] = []
         done = False
         try:
+            with suppress(RuntimeError):  # Once the main thread has ended, no pool takes work.
+                futures.extend(pool.submit(self._run_pass, encoded, shared, 0) for _ in range(helpers))
             done = self._run_pass(encoded, shared, _PATIENCE)
         finally:
             # A helper that has not started has nothing left to do; the rest may still write to the buffers.
@@ -109,7 +117,10 @@ class CpuBackend(Backend):
         def run(spaces: list[Bytes], _: list[int]) -> None:
             reference.run_pass(pass_, [reference.as_torch(space) for space in spaces])
 
-        if pass_.rows * pass_.width <= _SERIAL_TORCH_ELEMENTS:
-            return run
-        # After a fork, OpenMP hangs on the thread that used it before, and works on any new one.
-        return lambda spaces, addresses: self._pool().submit(run, spaces, addresses).result()
+        def off_the_main_thread(spaces: list[Bytes], addresses: list[int]) -> None:
+            """After a fork, OpenMP hangs on the thread that is left, and works on any new one."""
+            if threading.current_thread() is threading.main_thread():
+                return self._pool().submit(run, spaces, addresses).result()
+            return run(spaces, addresses)
+
+        return run if pass_.rows * pass_.width <= _SERIAL_TORCH_ELEMENTS else off_the_main_thread

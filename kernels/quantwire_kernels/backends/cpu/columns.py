@@ -19,12 +19,14 @@ from quantwire_kernels.backends.cpu.simd import (
     maximum,
     minimum,
     pointer,
+    prefetch,
     splat,
     store,
     where,
 )
 
 _GREATEST_KEY = 0x7FFFFFFF
+_PREFETCH_BYTES = 8192
 
 
 @inlined
@@ -48,6 +50,7 @@ def include(bounds: Any, source: int, rows: int, width: int) -> None:
         at, exists = 4 * column, lane_numbers(SHORT) < width - column
         low, high = load(lows + at, np.int32, SHORT), load(highs + at, np.int32, SHORT)
         for row in range(rows):
+            prefetch(source + 4 * row * width + at + _PREFETCH_BYTES)
             keys = _keys(load_where(exists, source + 4 * row * width + at, splat(np.int32(0), SHORT)))
             low, high = minimum(low, keys), maximum(high, keys)
         store(lows + at, low)

@@ -151,7 +151,7 @@ def tile_shape(pass_: Pass) -> tuple[int, int]:
         return 1, pass_.width
     if pass_.primitives & BLOCK_REDUCTIONS:
         return 1, min(pass_.width, pass_.block * max(1, 2 * TILE // pass_.block))
-    return 1, min(pass_.width, TILE if pass_.bands else PIECE)
+    return 1, min(pass_.width, PIECE // 2 if pass_.bands else PIECE)
 
 
 def _padded(elements: int) -> int:

@@ -18,10 +18,10 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from quantwire_kernels.backends.base import reference_bytes
+from quantwire_kernels.backends.base import MAY_BLOCK_NANOSECONDS, reference_bytes
 from quantwire_kernels.backends.gpu.kernel import fused
 from quantwire_kernels.backends.gpu.variant import Specialisation, Variant, specialise
-from quantwire_kernels.backends.torch_device import MAY_BLOCK_NANOSECONDS, Launcher, TorchBackend, reference_launcher
+from quantwire_kernels.backends.torch_device import Launcher, TorchBackend, reference_launcher
 from quantwire_kernels.backends.transfers import Region
 from quantwire_kernels.plan import Pass, Plan
 

@@ -217,7 +217,7 @@ def _loop_reduction(
 
 @triton.jit
 def _block_width(launch: Launch, V: tl.constexpr) -> tl.tensor:
-    return word(launch, BLOCK) * V.align
+    return tl.minimum(word(launch, BLOCK), word(launch, WIDTH)) * V.align
 
 
 @triton.jit

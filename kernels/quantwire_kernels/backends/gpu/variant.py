@@ -1,6 +1,6 @@
 """Splits a pass into what the kernel is compiled for and what it is told at launch, and chooses its tiling.
 
-Nothing in a variant depends on the number of rows or on an argument's value.
+Nothing in a variant depends on the number of rows or on the numbers that arithmetic uses.
 """
 
 from dataclasses import dataclass

@@ -90,6 +90,12 @@ def _dequantize_linear(op: ops.DequantizeLinear, x: Traced) -> None:
             f"x is {x.dtype}, which may be raw storage or offset codes; give x_dtype if it holds 4-bit values or "
             "narrow floats, and otherwise zero_point (0 if there is none)"
         )
+    fits_narrow_codes = isinstance(op.zero_point, int | float) and op.zero_point <= LIMITS["uint4"][1]
+    if x.is_column and x.dtype in ("uint8", "uint16") and fits_narrow_codes and op.x_dtype is None:
+        raise ArgumentError(
+            f"x is a {x.dtype} column, which with this zero_point may also be 4-bit values or floats whose tag "
+            f'Polars or pandas dropped; say which with x_dtype, such as "{x.dtype}"'
+        )
     x.work_in("float32")
     tensor = _scale_tensor(op, x, op.scale_dtype)
     if (zero_point := _zero_point(op, x, x.dtype)) != 0:

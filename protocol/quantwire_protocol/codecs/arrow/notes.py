@@ -41,7 +41,10 @@ def _spark(note: Any, written: list[pa.Field]) -> None:
 
 def _pandas(note: Any, written: list[pa.Field]) -> None:
     """It also says which column is the index."""
-    note["columns"] = [each for each in note["columns"] if each.get("field_name") not in [f.name for f in written]]
+    names, known = {field.name for field in written}, {each.get("field_name") for each in note["columns"]}
+    note["columns"] = [each for each in note["columns"] if each.get("field_name") not in names]
+    if names - known and [each["pandas_type"] for each in note.get("column_indexes", [])] != ["unicode"]:
+        note["column_indexes"] = []  # pandas would try to read an added name as a number or a tuple.
 
 
 def _hugging_face(note: Any, written: list[pa.Field]) -> None:

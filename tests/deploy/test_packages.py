@@ -26,6 +26,9 @@ def test_install(tmp_path, monkeypatch, source):
     assert b"torch" not in subprocess.check_output([programs / "pip", "freeze"])
     bare = subprocess.run([programs / "quantwire-server"], capture_output=True, text=True)
     assert bare.returncode == 1 and "quantwire[server]" in bare.stderr
+    (tmp_path / "none.yaml").touch()
+    bare = subprocess.run([programs / "quantwire", "ops", "--pipelines", "none.yaml"], capture_output=True, text=True)
+    assert bare.returncode == 1 and "quantwire[local]" in bare.stderr
     # The server's dependencies are lent from this environment, which spares installing torch again.
     (own,) = tmp_path.glob("venv/lib/*/site-packages")
     lent = os.pathsep.join([str(own), *site.getsitepackages()])

@@ -130,6 +130,10 @@ def test_every_e8m0_scale(local):
     assert_same_bits(y, codes.view(ml_dtypes.float8_e8m0fnu).astype(np.float32))
 
 
+def test_the_sign_of_a_zero_bias_counts(local):
+    assert [np.signbit(local("scale", f32([-0.0]), bias=bias))[0] for bias in (0.0, -0.0)] == [False, True]
+
+
 def test_float64_is_rounded_once(local):
     x = np.array([1 + 2**-8 + 2**-40, 1 + 2**-11 + 2**-40])
     assert wide(local("scale", x, out_dtype="bfloat16"))[0] == 1 + 2**-7

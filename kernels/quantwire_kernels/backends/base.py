@@ -25,23 +25,23 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
-Work = Generator[Event | None, None, T]
+Routine = Generator[Event | None, None, T]
 """Work that pauses: with an event that must pass before it goes on, or with None where it could be set aside.
 
 Whoever drives it chooses how to wait, what else to do in between, and whether to close it unfinished.
 """
 
 
-def finish(work: Work[T]) -> T:
+def finish(routine: Routine[T]) -> T:
     """Does the work on this thread."""
     try:
         while True:
-            if event := next(work):
+            if event := next(routine):
                 event.synchronize()
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
     except BaseException:
-        work.close()
+        routine.close()
         raise
 
 
@@ -89,7 +89,7 @@ class Backend(ABC):
         """Slow only where `must_compile` says so."""
 
     @abstractmethod
-    def execute(self, tasks: Sequence[Task]) -> Work[None]:
+    def execute(self, tasks: Sequence[Task]) -> Routine[None]:
         """Several threads may each drive one of these."""
 
     @abstractmethod

@@ -10,7 +10,15 @@ import numpy as np
 import torch
 
 from quantwire_kernels.backends import reference, transfers
-from quantwire_kernels.backends.base import MAY_BLOCK_NANOSECONDS, Backend, Program, Task, Work, finish, reference_bytes
+from quantwire_kernels.backends.base import (
+    MAY_BLOCK_NANOSECONDS,
+    Backend,
+    Program,
+    Routine,
+    Task,
+    finish,
+    reference_bytes,
+)
 from quantwire_kernels.backends.pinned import PinnedPool
 from quantwire_kernels.backends.transfers import ALIGNMENT, Bundle, Conveyor, Region, pieces
 from quantwire_kernels.plan import FIRST_INPUT, MAIN, PADDING, Pass, Plan, padded
@@ -72,7 +80,7 @@ class TorchBackend(Backend):
             return str(error)
         return None
 
-    def execute(self, tasks: Sequence[Task]) -> Work[None]:
+    def execute(self, tasks: Sequence[Task]) -> Routine[None]:
         inputs = {id(data): data for task in tasks for data in task.inputs if id(data) not in self._resident}
         if not all(isinstance(data, np.ndarray) for data in inputs.values()):
             self._execute_in_place(tasks, inputs)
@@ -121,7 +129,7 @@ class TorchBackend(Backend):
         if len(host):
             outputs.download(host, slice(0, len(host)))
 
-    def _start_in_turns(self, conveyor: Conveyor, tasks: Sequence[Task], inputs: dict[int, Bytes]) -> Work[None]:
+    def _start_in_turns(self, conveyor: Conveyor, tasks: Sequence[Task], inputs: dict[int, Bytes]) -> Routine[None]:
         uses = Counter(id(data) for task in tasks for data in task.inputs)
         shared = [data for key, data in inputs.items() if uses[key] > 1]
         uploaded = self._resident | (yield from self._upload_in_pieces(conveyor, shared))
@@ -134,7 +142,7 @@ class TorchBackend(Backend):
                 held.append(uploaded)
                 self._start_together(group, uploaded, held)
 
-    def _upload_in_pieces(self, conveyor: Conveyor, tensors: list[Bytes]) -> Work[Uploaded]:
+    def _upload_in_pieces(self, conveyor: Conveyor, tensors: list[Bytes]) -> Routine[Uploaded]:
         small = {id(data): data for data in tensors if len(data) <= transfers.GATHER_BYTES}
         large = [data for data in tensors if id(data) not in small]
         with conveyor.turn() as held:
@@ -146,7 +154,7 @@ class TorchBackend(Backend):
         yield from conveyor.drain()
         return uploaded
 
-    def _run_in_pieces(self, conveyor: Conveyor, task: Task, uploaded: Uploaded) -> Work[None]:
+    def _run_in_pieces(self, conveyor: Conveyor, task: Task, uploaded: Uploaded) -> Routine[None]:
         """Where one pass goes from an input to y, each piece goes up, through it and down in one turn."""
         plan, launchers = task.program.plan, task.program.launchers
         streamed = _streamed_pass(task, uploaded)
@@ -247,7 +255,7 @@ def _launch(program: Program, spaces: Sequence[Region], stop: int | None = None)
         launcher.run(spaces)
 
 
-def _copy_in_pieces(conveyor: Conveyor, copy: Callable[[Bytes, slice], None], host: Bytes) -> Work[None]:
+def _copy_in_pieces(conveyor: Conveyor, copy: Callable[[Bytes, slice], None], host: Bytes) -> Routine[None]:
     for place in pieces(len(host), transfers.PIECE_BYTES):
         yield from conveyor.make_room()
         with conveyor.turn() as held:

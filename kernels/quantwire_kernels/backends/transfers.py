@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from quantwire_kernels.backends.base import Work
+from quantwire_kernels.backends.base import Routine
 from quantwire_kernels.backends.reference import as_torch
 from quantwire_kernels.plan import padded
 from quantwire_protocol.tensor import Bytes
@@ -82,8 +82,8 @@ def where_they_lie(tensors: Collection[Bytes]) -> Bundle | None:
     return Bundle(body[start:stop].view(np.uint8), [offset - start for offset in offsets])
 
 
-def pieces(size: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+def pieces(size: int, length: int) -> Iterator[slice]:
+    return (slice(start, min(start + length, size)) for start in range(0, size, length))
 
 
 class _Turn(NamedTuple):
@@ -112,10 +112,10 @@ class Conveyor:
             finally:
                 turn.done.record(stream)
 
-    def make_room(self) -> Work[None]:
+    def make_room(self) -> Routine[None]:
         return self._wait(self._capacity - 1)
 
-    def drain(self) -> Work[None]:
+    def drain(self) -> Routine[None]:
         """Memory that was allocated or filled in one turn may be used in another only after this."""
         return self._wait(0)
 
@@ -125,7 +125,7 @@ class Conveyor:
             self._turns[0].done.synchronize()
             self._turns.popleft()
 
-    def _wait(self, left: int) -> Work[None]:
+    def _wait(self, left: int) -> Routine[None]:
         while len(self._turns) > left:
             yield self._turns[0].done
             self._turns.popleft()

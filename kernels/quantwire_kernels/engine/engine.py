@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from quantwire_kernels.backends.base import Backend, Work, finish
+from quantwire_kernels.backends.base import Backend, Routine, finish
 from quantwire_kernels.engine.catalog import unknown_op
 from quantwire_kernels.engine.job import Job, Prepared
 from quantwire_kernels.engine.pipelines import Pipeline
@@ -43,7 +43,7 @@ class Engine:
             self._add(job, call, tensors)
         return job
 
-    def plan_in_turns(self, call: Call) -> Work[Job]:
+    def plan_in_turns(self, call: Call) -> Routine[Job]:
         """For a batch, each of whose items may be of a new kind."""
         job = Job(call, self.backend)
         for tensors in self._items(call):

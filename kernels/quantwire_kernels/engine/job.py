@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import prod
 
-from quantwire_kernels.backends.base import Backend, Program, Task, Work
+from quantwire_kernels.backends.base import Backend, Program, Routine, Task
 from quantwire_kernels.plan import Plan
 from quantwire_protocol.call import Call
 from quantwire_protocol.errors import QuantwireError
@@ -55,7 +55,7 @@ class Job:
     def over_outputs(self, measure: Callable[[Spec], int]) -> int:
         return sum([measure(output.spec) for prepared in self.prepared for output in prepared.plan.outputs])
 
-    def verify(self) -> Work[None]:
+    def verify(self) -> Routine[None]:
         """Refuses values that the op cannot work with."""
         for index, (prepared, inputs) in enumerate(zip(self.prepared, self._inputs, strict=True)):
             for rule in prepared.plan.rules:
@@ -65,13 +65,13 @@ class Job:
                     raise self._call.blame(error, index) from None
                 yield None
 
-    def compile(self) -> Work[None]:
+    def compile(self) -> Routine[None]:
         for prepared in self.prepared:
             if prepared.program is None:
                 prepared.program = self._backend.load(prepared.plan)
                 yield None
 
-    def execute(self, into: Tensor | None = None) -> Work[list[Tensors]]:
+    def execute(self, into: Tensor | None = None) -> Routine[list[Tensors]]:
         """`into` may receive a lone item's `y`, if it has that dtype and shape and the call cannot be refused now."""
         tasks = list(map(Task, [prepared.program for prepared in self.prepared], self._inputs))  # type: ignore[arg-type]
         if into is not None:

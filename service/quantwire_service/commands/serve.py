@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 import threading
 from types import FrameType
 
@@ -22,8 +21,6 @@ LAME_DUCK_SECONDS = 1
 """For this long after SIGTERM the port stays open, so that probes and callers are told rather than refused."""
 DRAIN_SECONDS = 25
 KEEP_ALIVE_SECONDS = 75
-SWITCH_SECONDS = 0.0005
-"""After each system call, the event loop may wait this long for a thread that is planning or compiling."""
 
 
 class Server(uvicorn.Server):
@@ -82,7 +79,6 @@ def configure_process(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("quantwire").setLevel(settings.log_level.upper())
     logging.getLogger("uvicorn.error").setLevel(settings.log_level.upper())
-    sys.setswitchinterval(SWITCH_SECONDS)
     malloc.keep_freed_memory(settings.max_inflight_bytes // 2)
 
 

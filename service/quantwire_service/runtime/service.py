@@ -133,8 +133,8 @@ class Service:
 
     def _probe(self) -> None:
         """A card that dies while idle must not go on passing its health checks."""
-        work = self.engine.plan(example_call(Scale)).execute()
-        self.device_worker.take_turn(work).add_done_callback(self._diagnose_probe)
+        routine = self.engine.plan(example_call(Scale)).execute()
+        self.device_worker.take_turn(routine).add_done_callback(self._diagnose_probe)
 
     def _diagnose_probe(self, turn: Future[Turn]) -> None:
         if isinstance(error := turn.exception(), Exception):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any, TypeVar
 
-from quantwire_kernels.backends.base import Event, Work
+from quantwire_kernels.backends.base import Event, Routine
 from quantwire_protocol.errors import QuantwireError
 from quantwire_service.runtime.admission import Budget, Ticket
 from quantwire_service.runtime.worker import Worker
@@ -93,15 +93,15 @@ class Visit:
             weight += size
             await self.charge(size)
 
-    async def do(self, work: Work[T], worker: Worker | None) -> T:
+    async def do(self, routine: Routine[T], worker: Worker | None) -> T:
         """In turns with the worker's other calls or, without one, on the event loop."""
         began = perf_counter()
         try:
             while worker is None:
-                if event := next(work):
+                if event := next(routine):
                     await _passed(event)
             while True:
-                turn = await self._wait(worker.take_turn(work))
+                turn = await self._wait(worker.take_turn(routine))
                 self.queued += perf_counter() - began - turn.seconds
                 self.computed += turn.seconds
                 if turn.is_last:
@@ -112,7 +112,7 @@ class Visit:
             return finished.value  # type: ignore[no-any-return]
         except HungUpError:
             with suppress(Exception):  # It waits for what the device has queued, which fails if the device has.
-                await asyncio.wrap_future(self._helpers.submit(work.close))
+                await asyncio.wrap_future(self._helpers.submit(routine.close))
             raise
 
     async def _wait(self, future: Future[T] | asyncio.Future[T]) -> T:

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
-from quantwire_kernels.backends.base import Work
+from quantwire_kernels.backends.base import Routine
 
 T = TypeVar("T")
 TURN_SECONDS = 0.02
@@ -26,15 +26,15 @@ class Worker:
     def submit(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
         return self._pool.submit(function, *arguments)
 
-    def take_turn(self, work: Work[Any]) -> "Future[Turn]":
+    def take_turn(self, routine: Routine[Any]) -> "Future[Turn]":
         """It goes to the back of the queue."""
-        return self._pool.submit(self._advance, work)
+        return self._pool.submit(self._advance, routine)
 
-    def _advance(self, work: Work[Any]) -> Turn:
+    def _advance(self, routine: Routine[Any]) -> Turn:
         self.busy_since = began = perf_counter()
         try:
             while perf_counter() - began < TURN_SECONDS:
-                if event := next(work):
+                if event := next(routine):
                     event.synchronize()
         except StopIteration as finished:
             return Turn(perf_counter() - began, is_last=True, result=finished.value)

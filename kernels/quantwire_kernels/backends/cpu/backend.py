@@ -13,7 +13,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from quantwire_kernels import container
-from quantwire_kernels.backends.base import MAY_BLOCK_NANOSECONDS, Backend, Task, Work, reference_bytes
+from quantwire_kernels.backends.base import MAY_BLOCK_NANOSECONDS, Backend, Routine, Task, reference_bytes
 from quantwire_kernels.backends.cpu import encoding, entry
 from quantwire_kernels.plan import Pass, Plan
 from quantwire_protocol.tensor import Bytes
@@ -63,7 +63,7 @@ class CpuBackend(Backend):
         """Importing torch takes as long as a compile."""
         return _REFERENCE not in sys.modules and any(pass_.work != "float32" for pass_ in plan.passes)
 
-    def execute(self, tasks: Sequence[Task]) -> Work[None]:
+    def execute(self, tasks: Sequence[Task]) -> Routine[None]:
         allocate, has_begun = self.allocate, False
         for task in tasks:
             plan = task.program.plan

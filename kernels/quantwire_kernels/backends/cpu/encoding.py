@@ -5,6 +5,7 @@ store, or a reduction of the rows that the load points to, followed by a record 
 """
 
 from enum import IntEnum, auto
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, assert_never
 
@@ -180,6 +181,12 @@ class Encoded(NamedTuple):
 
 
 def encode(pass_: Pass) -> Encoded:
+    """A plan is costed and then loaded, so each pass comes twice. As a key, -0.0 would equal 0.0."""
+    return _encode(pass_, repr([instruction.number for instruction in pass_.code]))
+
+
+@lru_cache(maxsize=64)
+def _encode(pass_: Pass, _numbers: str) -> Encoded:
     assembler = _Assembler(pass_.source)
     for instruction in pass_.code:
         assembler.add(instruction)

@@ -1,5 +1,7 @@
 """Primitives by themselves, on every back end."""
 
+import re
+import traceback
 from enum import StrEnum
 
 import numpy as np
@@ -66,5 +68,7 @@ def test_an_unknown_primitive_is_not_taken_for_another(local):
     result.builder.convert(buffer_of(0, x), result.builder.output("y", "float32", (4,)))
     unknown = Instruction(StrEnum("Primitive", "CUBE").CUBE)
     result.builder.passes[0] = result.builder.passes[0]._replace(code=(unknown,))
-    with pytest.raises(Exception, match=r"cube|lacks this primitive"):
+    with pytest.raises(Exception) as raised:
         local.run_plan(result.builder.finish(), x)
+    # Triton's compiler gives the cause at the end of a chain.
+    assert re.search("unreachable.*cube|lacks this primitive", "".join(traceback.format_exception(raised.value)))

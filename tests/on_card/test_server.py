@@ -118,10 +118,9 @@ def test_a_card_that_dies_in_a_call_gives_503_and_exit_status_1(tmp_path, size):
         assert_fails_and_exits(server)
 
 
-def test_so_does_one_whose_death_first_shows_in_pinning_a_body(tmp_path):
+def test_so_does_one_whose_death_first_shows_in_pinning_a_body(tmp_path, monkeypatch):
+    monkeypatch.setenv("PROBE_SECONDS", "3600")
     with served(tmp_path, IMPATIENT) as server:
-        launches = server.panel.launches
-        wait_until(lambda: server.panel.launches > launches)  # The next probe is now a second away.
         server.panel.is_dead = True
         with pytest.raises(UnavailableError, match="the device failed"):
             server.client.scale(np.ones(MIB, np.float32))

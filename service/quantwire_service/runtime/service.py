@@ -122,7 +122,7 @@ class Service:
     async def _watch_card(self) -> None:
         """Ticks are counted rather than the clock, so that a process which was suspended does not blame its card."""
         turn, stuck = None, 0
-        for tick in count():
+        for tick in count(1):
             await asyncio.sleep(1)
             turn, before = self.device_worker.busy_since, turn
             stuck = stuck + 1 if turn is not None and turn == before else 0

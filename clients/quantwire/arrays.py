@@ -22,7 +22,7 @@ def is_torch(value: object) -> bool:
 
 
 @cache
-def _dtype_name(dtype: object) -> str:
+def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -36,11 +36,7 @@ def stacked(value: Any) -> Any:
     if isinstance(first, list):
         return rows
     for index, row in enumerate(rows):
-        if (type(row), getattr(row, "dtype", None), getattr(row, "shape", None)) != (
-            type(first),
-            first.dtype,
-            first.shape,
-        ):
+        if type(row) is not type(first) or row.dtype != first.dtype or row.shape != first.shape:
             found = f"{row.dtype} {list(row.shape)}" if isinstance(row, type(first)) else show(row)
             raise ArgumentError(f"row {index} is {found}; expected {first.dtype} {list(first.shape)}, as the first is")
     if is_torch(first):
@@ -50,7 +46,7 @@ def stacked(value: Any) -> Any:
 
 def _from_torch(array: Any, card: str | None) -> Tensor:
     torch = sys.modules["torch"]
-    dtype = _dtype_name(array.dtype)
+    dtype = dtype_name(array.dtype)
     if dtype in PLAIN and array.is_cpu and array.layout is torch.strided:
         return to_tensor(array.numpy(force=True))
     shape = tuple(array.shape)
@@ -71,10 +67,12 @@ def to_tensor(value: Any, card: str | None = None) -> Tensor:
     """Shares the value's memory where it can. What is on the device `card` stays there."""
     if type(value) is np.ndarray and value.ndim <= MAX_RANK and not value.dtype.hasobject:
         return Tensor.from_numpy(value)
-    if is_torch(value) or (not isinstance(value, Tensor) and is_torch(value := stacked(value))):
+    if is_torch(value):
         return _from_torch(value, card)
     if isinstance(value, Tensor):
         return value
+    if (together := stacked(value)) is not value:
+        return to_tensor(together, card)
     if isinstance(value, list | tuple | dict | str):
         return tensor_reader({})(literal(freeze(value)))
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
@@ -123,7 +121,7 @@ def as_destination(out: Any, inputs: list[Tensor], card: str | None) -> Tensor |
     """`out` as memory that a kernel may fill, if it is laid out as a result is and overlaps no input."""
     if is_torch(out):
         is_dense = out.layout == sys.modules["torch"].strided and out.is_contiguous() and not out.is_neg()
-        is_plain = is_dense and str(out.device) in ("cpu", card) and _dtype_name(out.dtype) in BITS
+        is_plain = is_dense and str(out.device) in ("cpu", card) and dtype_name(out.dtype) in BITS
     else:
         is_plain = type(out) is np.ndarray and out.flags.c_contiguous and out.dtype.isnative and out.dtype.name in BITS
     if not is_plain or out.ndim > MAX_RANK or BITS[(tensor := to_tensor(out, card)).dtype] < 8:

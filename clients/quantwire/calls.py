@@ -36,7 +36,7 @@ def _plain_value(op: str, name: str, value: Any) -> Any:
         is_tensor = name == "x" or (op in OPS and name in OPS[op].tensor_arguments and value.itemsize < 4)
         return np.asarray(value) if is_tensor else value.item()
     if isinstance(value, np.dtype | type) or type(value).__name__ == "dtype":
-        return str(np.dtype(value) if isinstance(value, type) else value).removeprefix("torch.")
+        return arrays.dtype_name(np.dtype(value) if isinstance(value, type) else value)
     if name == "steps" and isinstance(value, list | tuple):
         return [_plain_step(step) for step in value]
     return arrays.stacked(value) if name == "x" else value

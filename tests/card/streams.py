@@ -76,15 +76,6 @@ class Stream:
         panel.synchronisations += 1
         self.finish()
 
-    def wait_event(self, event):
-        stream, position = event.stream, event.position
-        self.enqueue(lambda: None, lambda: stream.advance(position))
-
-    def wait_stream(self, other):
-        event = Event()
-        event.record(other)
-        self.wait_event(event)
-
 
 DEFAULT = Stream()
 

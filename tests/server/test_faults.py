@@ -28,13 +28,23 @@ def ones(length):
 
 
 @pytest.fixture(scope="module")
-def faulty(tmp_path_factory):
+def faulty_server(tmp_path_factory):
     gate = tmp_path_factory.mktemp("faulty") / "gate"
     with (
         running_server("--device", "cpu", "--stall-timeout", 1, command=FAULTY, GATE=str(gate)) as server,
         Client(server.url, retries=0) as client,
     ):
         yield server, client, gate
+
+
+@pytest.fixture
+def faulty(faulty_server):
+    """Idle, with its gate shut: a test that watches the metrics must not see the calls of the one before."""
+    server, _, gate = faulty_server
+    gate.unlink(missing_ok=True)
+    yield faulty_server
+    gate.touch()
+    wait_until(lambda: not server.metric("quantwire_inflight_bytes"))
 
 
 def test_running_out_of_memory_fails_that_call_alone(faulty):
@@ -53,7 +63,6 @@ def test_a_bug_is_logged_under_its_id_and_not_shown(faulty):
 
 def test_other_callers_are_served_during_a_compile(faulty):
     server, client, gate = faulty
-    gate.unlink(missing_ok=True)
     with ThreadPoolExecutor() as pool:
         compiling = pool.submit(client.scale, ones(faults.SLOW_COMPILE))
         wait_until(lambda: server.metric("quantwire_inflight_bytes"))
@@ -64,7 +73,6 @@ def test_other_callers_are_served_during_a_compile(faulty):
 
 def test_what_follows_a_long_call_on_its_connection_is_not_taken_for_a_stall(faulty):
     server, _, gate = faulty
-    gate.unlink(missing_ok=True)
     body = binary_body(ones(faults.SLOW))
     with server.connect() as connection:
         connection.sendall(http_head("/v1/ops/scale", len(body)) + body + http_head("/v1/ops/scale", 9))
@@ -75,7 +83,6 @@ def test_what_follows_a_long_call_on_its_connection_is_not_taken_for_a_stall(fau
 
 def test_a_caller_that_hangs_up_frees_its_queued_work(faulty):
     server, client, gate = faulty
-    gate.unlink(missing_ok=True)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(client.scale, ones(faults.SLOW))
         held = wait_until(lambda: server.metric("quantwire_inflight_bytes"))
@@ -83,8 +90,8 @@ def test_a_caller_that_hangs_up_frees_its_queued_work(faulty):
             body = binary_body(ones(faults.LEAVES_A_TRACE))
             connection.sendall(http_head("/v1/ops/scale", len(body)) + body)
             wait_until(lambda: server.metric("quantwire_inflight_bytes") > held)
-        wait_until(lambda: server.metric('quantwire_errors_total{code="hung_up"'))
-        assert server.metric("quantwire_inflight_bytes") == held
+        wait_until(lambda: server.metric("quantwire_inflight_bytes") == held)
+        assert server.metric('quantwire_errors_total{code="hung_up"') and not running.done()
         gate.touch()
         running.result()
     assert client.scale(ones(2), 3).tolist() == [3, 3] and not gate.with_name("trace").exists()

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import peers
 from quantwire_kernels.backends.transfers import Region
+from quantwire_kernels.binding import Binding
 from quantwire_kernels.engine.sample_calls import sample_arguments
 from quantwire_kernels.plan import FIRST_INPUT, MAIN, PADDING, padded
 from quantwire_kernels.planning.planner import make_plan
@@ -47,24 +48,24 @@ class OnDevice:
     def __init__(self, backend, call, sets=2):
         self.call = call
         self.plan = make_plan(call)
-        made = [
-            torch.zeros(size, dtype=torch.uint8, device=backend.device)
-            for size in (padded(self.plan.main_bytes), self.plan.further_bytes, self.plan.scratch_bytes)
-        ]
+        self.binding = binding = Binding(self.plan)
+        sizes = [binding.main_bytes, *(own.buffer.bytes_at(0) for own in self.plan.own)]
+        main, *own = (torch.zeros(padded(size), dtype=torch.uint8, device=backend.device) for size in sizes)
         self.spaces = [
-            [*made, *(random_bytes(spec, backend.device) for spec in call.tensors.values())] for _ in range(sets)
+            [main, *(random_bytes(spec, backend.device) for spec in call.tensors.values()), *own] for _ in range(sets)
         ]
-        self.moved = sum(spec.nbytes for spec in [*call.tensors.values(), *(each.spec for each in self.plan.outputs)])
+        self.moved = sum(spec.nbytes for spec in [*call.tensors.values(), *binding.outputs.values()])
 
-    def ours(self, launchers):
+    def ours(self, kernels):
+        """Takes a compiled kernel for each pass to run, by its index."""
         regions = [[Region.of(space) for space in spaces] for spaces in self.spaces]
 
         def run(turn):
             spaces = regions[turn % len(regions)]
             for buffer in self.plan.zeroed:
-                spaces[buffer.space].bytes(buffer.offset, buffer.stop).zero_()
-            for launcher in launchers:
-                launcher.run(spaces)
+                spaces[buffer.space].memory.zero_()
+            for index, kernel in kernels.items():
+                kernel.run(self.binding.grids[index], self.binding, spaces)
 
         return run
 
@@ -74,7 +75,7 @@ class OnDevice:
                 self.call,
                 {
                     path: peers.typed(data, spec)
-                    for (path, spec), data in zip(self.call.tensors.items(), spaces[FIRST_INPUT:], strict=True)
+                    for (path, spec), data in zip(self.call.tensors.items(), spaces[FIRST_INPUT:], strict=False)
                 },
             )
             for spaces in self.spaces
@@ -88,8 +89,7 @@ class OnDevice:
         return lambda turn: buffers[2].copy_(buffers[turn % 2])
 
     def y(self):
-        y = self.plan.outputs[0]
-        return peers.typed(self.spaces[0][MAIN][y.place], y.spec)
+        return peers.typed(self.spaces[0][MAIN], self.binding.outputs["y"])
 
 
 def seconds(run, repeats=5, turns=8):

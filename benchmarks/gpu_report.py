@@ -86,7 +86,7 @@ def measure_share(cases, deadline, compiled_all, card):
             if label == "layer_norm" and not TOY and find_spec("liger_kernel"):
                 rivals[case]["liger"] = liger_layer_norm
             buffers = OnDevice(backend, call, sets=1)
-            backend.load(buffers.plan)
+            backend.load(buffers.plan).compile()
             for name, function in list(rivals[case].items())[1:]:
                 try:
                     buffers.peer(function)(0)
@@ -100,7 +100,9 @@ def measure_share(cases, deadline, compiled_all, card):
     with card:
         for case in cases:
             buffers = OnDevice(backend, sample(*case, X_BYTES))
-            ours = buffers.ours([backend.launcher(pass_) for pass_ in buffers.plan.passes])
+            program = backend.load(buffers.plan)
+            program.compile()
+            ours = buffers.ours(dict(enumerate(program.kernels)))
             times = {"copy": seconds(buffers.copy()), "quantwire": seconds(ours)}
             ours(0)
             for name, function in rivals[case].items():

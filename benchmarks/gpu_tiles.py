@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_kernels import LABELS, OnDevice, sample, seconds
-from quantwire_kernels.backends.gpu.backend import TritonBackend
+from quantwire_kernels.backends.gpu.backend import TritonBackend, TritonKernel
 from quantwire_kernels.backends.gpu.variant import Tiling, choose_tiling, specialise
 from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, next_power_of_two
 from quantwire_kernels.planning.planner import make_plan
@@ -55,15 +55,17 @@ def tune(case):
     call, rows = sample(*case, 256 << 20), []
     plan = make_plan(call)
     options = [
-        (index, tile, backend.launcher_of(specialise(pass_, backend.capability, tile)))
+        (index, tile, TritonKernel(specialise(pass_, backend.capability, tile), backend))
         for index, pass_ in enumerate(plan.passes)
         for tile in (candidates(pass_) if pass_.source.length > 1 << 24 else [choose_tiling(pass_)])
     ]
+    for *_, kernel in options:
+        kernel.compile()
     with card:
         buffers = OnDevice(backend, call)
         copy = seconds(buffers.copy(), 3, 4)
-        for index, tile, launcher in options:
-            time = seconds(buffers.ours([launcher]), 3, 4)
+        for index, tile, kernel in options:
+            time = seconds(buffers.ours({index: kernel}), 3, 4)
             rows.append({"case": case, "pass": index, "tile": tile, "share_of_copy": copy / time})
         del buffers
         torch.cuda.empty_cache()

@@ -1,7 +1,8 @@
 """A plan: all that a back end is told about a call.
 
 A pass sees its tensor as `rows` by `width`. It widens each element of `source` to the `work` type, applies
-`code`, and narrows the result into `sink`.
+`code`, and narrows the result into `sink`. Sizes may follow x's rows, and numbers stand apart from the code, so a
+plan runs with a `Binding`.
 """
 
 from collections.abc import Callable
@@ -11,9 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from quantwire_kernels.sizes import Size, blocks_in, size_at
 from quantwire_protocol.dtypes import BITS, byte_size
-from quantwire_protocol.errors import ArgumentError
-from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
+from quantwire_protocol.tensor import Spec
 
 
 class Primitive(StrEnum):
@@ -51,13 +52,13 @@ ARITHMETIC = frozenset({Primitive.ADD, Primitive.SUB, Primitive.MUL, Primitive.D
 NORMS = frozenset({Primitive.CENTER, Primitive.RMS, Primitive.L2})
 BLOCK_REDUCTIONS = frozenset({Primitive.FIT, Primitive.EXTENT})
 
-MAIN, FURTHER, SCRATCH, FIRST_INPUT = range(4)
-"""The spaces that a plan's buffers lie in: y's own, that of the other outputs, scratch, and one for each input."""
+MAIN, FIRST_INPUT = range(2)
+"""A plan's spaces: y's, one for each input, and then its own."""
 
 BYTE_DTYPES = frozenset(dtype for dtype, bits in BITS.items() if bits >= 8)
 """What an operand may be, unless its back end takes less."""
 PADDING = 128
-"""Buffers start at multiples of this, so a kernel may round a buffer's length up to 16 elements."""
+"""Spaces start at multiples of this, so a kernel may round a buffer's length up to 16 elements."""
 TILE_WIDTH = 16384
 """The widest row that a back end must be able to hold whole, with several norms or with blocks inside it."""
 MIN_SCALE = float(np.finfo(np.float32).smallest_normal)
@@ -77,14 +78,21 @@ def next_power_of_two(size: int) -> int:
 
 
 class Buffer(NamedTuple):
-    space: int
-    offset: int
-    dtype: str
-    length: int
+    """Elements from the start of a space."""
 
-    @property
-    def stop(self) -> int:
-        return self.offset + byte_size(self.dtype, self.length)
+    space: int
+    dtype: str
+    length: Size
+
+    def bytes_at(self, rows: int) -> int:
+        return byte_size(self.dtype, size_at(self.length, rows))
+
+
+class OwnSpace(NamedTuple):
+    """For scratch, or for an output other than y."""
+
+    buffer: Buffer
+    is_scratch: bool
 
 
 class RowTerm(NamedTuple):
@@ -108,7 +116,8 @@ class Access(NamedTuple):
 class Instruction(NamedTuple):
     primitive: Primitive
     operands: tuple[Access, ...] = ()
-    number: float = 0
+    number: int | None = None
+    """Which of the plan's numbers."""
     dtype: str = ""
 
 
@@ -116,14 +125,23 @@ class Bands(NamedTuple):
     """Runs of `rows` rows, which start afresh every `period` rows. The last one of a period may be short."""
 
     rows: int
-    period: int
+    period: Size
 
     @property
-    def per_period(self) -> int:
-        return -(-self.period // self.rows)
+    def per_period(self) -> Size:
+        return blocks_in(self.period, self.rows)
 
     def within(self, rows: int) -> int:
-        return rows // self.period * self.per_period
+        return int(rows // self.period * self.per_period)
+
+
+class Grid(NamedTuple):
+    """A pass's sizes in one call."""
+
+    rows: int
+    width: int
+    block: int
+    bands: Bands | None
 
 
 class Pass(NamedTuple):
@@ -131,9 +149,9 @@ class Pass(NamedTuple):
     code: tuple[Instruction, ...]
     sink: Buffer | None
     work: str
-    rows: int
-    width: int
-    block: int
+    rows: Size
+    width: Size
+    block: Size
     """Equal to `width` unless the code works in blocks. A row's last block may be short."""
     flat: bool = False
     """One row that stands for a whole tensor, so its width changes with the caller's row count."""
@@ -142,6 +160,18 @@ class Pass(NamedTuple):
     @property
     def primitives(self) -> frozenset[Primitive]:
         return frozenset(instruction.primitive for instruction in self.code)
+
+    def grid(self, rows: int) -> Grid:
+        bands = self.bands and Bands(self.bands.rows, size_at(self.bands.period, rows))
+        return Grid(size_at(self.rows, rows), size_at(self.width, rows), size_at(self.block, rows), bands)
+
+
+class Number(NamedTuple):
+    path: str
+    """The argument that gives it, if one does."""
+    value: float
+    convert: Callable[[float], float]
+    """Refuses a value, or returns it as the instruction takes it."""
 
 
 class ValueRule(NamedTuple):
@@ -154,36 +184,21 @@ class ValueRule(NamedTuple):
     name: str
     """The input, as a message names it."""
 
-    def verify(self, data: Bytes) -> None:
-        self.require(self.name, Tensor(*self.spec, data).on_host().to_numpy(), self.dtype)
-
 
 class Output(NamedTuple):
     name: str
     spec: Spec
     space: int
-    place: slice
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     outputs: tuple[Output, ...]
-    main_bytes: int
-    further_bytes: int
-    scratch_bytes: int
+    main: Buffer | None
+    own: tuple[OwnSpace, ...]
+    numbers: tuple[Number, ...]
     zeroed: tuple[Buffer, ...]
     """Cleared before the first pass."""
     passes: tuple[Pass, ...]
     rules: tuple[ValueRule, ...]
     status: Buffer | None
-
-    def results(self, main: Bytes, further: Bytes) -> Tensors:
-        """The outputs, from the two spaces that a back end has filled."""
-        if self.status and further[self.status.offset]:
-            raise ArgumentError(
-                "x holds NaN, which has no integer or 4-bit float code; replace it first, or quantize to an 8-bit float"
-            )
-        return {
-            name: Tensor(spec.dtype, spec.shape, main if space == MAIN else further[place])
-            for name, spec, space, place in self.outputs
-        }

@@ -4,11 +4,12 @@ A call's tensors are kept apart from its other arguments, each under its path: `
 `steps.1.scales`. What is left is plain JSON, so a call of a kind seen before is recognised by a lookup.
 """
 
-import json
+import sys
 from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
+import jiter
 import numpy as np
 from pydantic_core import to_json
 
@@ -116,12 +117,27 @@ def freeze(arguments: Any) -> str:
         raise ArgumentError(f"cannot send these arguments: {error}") from None
 
 
+def thaw(arguments: str) -> Any:
+    return jiter.from_json(arguments.encode())
+
+
+def without_numbers(op: str, arguments: str) -> tuple[str, dict[str, float]]:
+    """The arguments with only the sign of each number that arithmetic uses, and those numbers by path."""
+    document, numbers = thaw(arguments), {}
+    for prefix, name, level in _levels(op, document):
+        for key in (*OPS[name].number_arguments, *OPS[name].tensor_arguments) if name in OPS else ():
+            value = level.get(key, 0)
+            if type(value) in (float, int) and 0 < abs(value) <= sys.float_info.max:
+                numbers[prefix + key], level[key] = value, 1 if value > 0 else -1
+    return freeze(document) if numbers else arguments, numbers
+
+
 def number_paths(call: Call) -> list[str]:
     """Where a tensor of one element stands for a number."""
     paths = [
         prefix + argument
-        for prefix, name, _ in _levels(call.op, json.loads(call.arguments))
-        for argument in (OPS[name].number_arguments if name in OPS else ())
+        for prefix, name, _ in _levels(call.op, thaw(call.arguments))
+        for argument in (OPS[name].number_arguments if name in OPS and OPS[name].takes_tensors_for_numbers else ())
     ]
     given = call.tensors.keys() - (call.columns or ())
     return [path for path in paths if path in given and prod(call.tensors[path].shape) == 1]
@@ -131,7 +147,7 @@ def with_numbers(call: Call, paths: list[str]) -> Call:
     """The call with the value of each of these tensors in its place."""
     numbers = {path: call.tensors[path].rows().on_host().to_numpy().item() for path in paths}
     return call._replace(
-        arguments=freeze(combine(call.op, json.loads(call.arguments), numbers)),
+        arguments=freeze(combine(call.op, thaw(call.arguments), numbers)),
         tensors={path: tensor for path, tensor in call.tensors.items() if path not in numbers},
     )
 
@@ -139,4 +155,4 @@ def with_numbers(call: Call, paths: list[str]) -> Call:
 def parse_op(op: str, arguments: str, tensors: Mapping[str, Any]) -> Op:
     """The validated op, with the given stand-in for each of its tensors but `x`."""
     others = {path: tensor for path, tensor in tensors.items() if path != "x"}
-    return OPS[op].model_validate(combine(op, json.loads(arguments), others))
+    return OPS[op].model_validate(combine(op, thaw(arguments), others))

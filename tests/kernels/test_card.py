@@ -43,8 +43,8 @@ def test_division_by_a_shared_divisor_is_ieee():
     cases = [(significands, each) for each in (*hard, *values("float32", 40, positive=True))]
     cases += [(x, each) for x in (any_bits, np.float32([0, -0.0, 1])) for each in (3, -3, 1e-40, 1e38)]
     for x, divisor in cases:
-        plan = make_plan(make_call("scale", x=x))
-        division = plan.passes[0]._replace(code=(Instruction(Primitive.DIV, number=float(divisor)),))
+        plan = make_plan(make_call("scale", x=x, scale=float(divisor)))
+        division = plan.passes[0]._replace(code=(Instruction(Primitive.DIV, number=0),))
         found = local.run_plan(replace(plan, passes=(division,)), x)["y"]
         with np.errstate(all="ignore"):
             expected = x / np.float32(divisor)

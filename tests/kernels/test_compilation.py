@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from quantwire_kernels.backends.gpu import backend
+from quantwire_kernels.backends.gpu.variant import coverage, specialise
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.sample_calls import make_call, random_array, sample_calls
 from quantwire_kernels.engine.warmup import COMMON_DTYPES, warm_calls
@@ -48,8 +49,9 @@ def test_a_new_row_count_needs_no_new_variant(width):
 
 
 def test_narrow_rows_share_a_program():
-    for _, launch in launches(sample_calls(4096, 8, "float32").items(), 90):
-        assert launch.programs <= 4096 // 32
+    for call in sample_calls(4096, 8, "float32").values():
+        for pass_ in make_plan(call).passes:
+            assert coverage(specialise(pass_, 90).variant, pass_.grid(4096)).programs <= 4096 // 32
 
 
 def test_variants_compiled_on_demand_are_bounded(monkeypatch):
@@ -59,4 +61,4 @@ def test_variants_compiled_on_demand_are_bounded(monkeypatch):
     for call in calls:
         engine.run(call)
         engine.backend.keeps_every_kernel = False
-    assert [engine.backend.must_compile(make_plan(call)) for call in calls] == [False, True, False, False]
+    assert [engine.backend.load(make_plan(call)).is_ready for call in calls] == [True, False, True, True]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from quantwire_kernels.binding import Binding
 from quantwire_kernels.engine.sample_calls import make_call, sample_arguments, sample_calls
 from quantwire_kernels.planning.planner import make_plan
 from tests.support.oracle import assert_matches, wide
@@ -12,7 +13,7 @@ from tests.support.strategies import values
 @pytest.mark.parametrize("width", [7, 4096, 65_536])
 def test_the_chain_is_one_pass_over_memory(width):
     plan = make_plan(sample_calls(3, width, "float16")["fused chain"])
-    assert (len(plan.passes), plan.scratch_bytes) == (1, 0)
+    assert (len(plan.passes), Binding(plan).scratch_bytes) == (1, 0)
 
 
 def test_every_sample_runs_on_the_tuned_path():
@@ -26,7 +27,7 @@ def test_a_long_chain_reuses_its_scratch():
         make_call("chain", x=x, steps=[{"op": "layer_norm", "begin_norm_axis": 1 + n % 2} for n in range(32)])
     )
     assert len(plan.passes) == 32
-    assert plan.scratch_bytes == 2 * x.nbytes
+    assert Binding(plan).scratch_bytes == 2 * x.nbytes
 
 
 @pytest.mark.parametrize("width", [96, 8192, 20_000])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from quantwire import ArgumentError
+from quantwire_kernels.binding import Binding
 from quantwire_kernels.engine.sample_calls import make_call
 from quantwire_kernels.plan import FIRST_INPUT, Buffer, Instruction, Primitive
 from quantwire_kernels.planning.builder import PlanBuilder
@@ -18,11 +19,11 @@ from tests.support.strategies import values
 
 
 def buffer_of(position, array):
-    return Buffer(FIRST_INPUT + position, 0, array.dtype.name, array.size)
+    return Buffer(FIRST_INPUT + position, array.dtype.name, array.size)
 
 
-def traced(local, x):
-    return Traced(PlanBuilder(local.engine.backend.operand_dtypes), buffer_of(0, x), x.shape)
+def traced(local, x, inputs=1):
+    return Traced(PlanBuilder(local.engine.backend.operand_dtypes, inputs), buffer_of(0, x), x.shape)
 
 
 def y_of(local, result, *inputs):
@@ -34,7 +35,7 @@ def y_of(local, result, *inputs):
 @pytest.mark.parametrize("shape", [(), (3, 7), (5, 1030)])
 def test_a_table_decodes_codes_in_the_pass_that_scales_them(local, dtype, entries, shape):
     codes, table = values(dtype, shape), values("bfloat16", entries)
-    x = traced(local, codes)
+    x = traced(local, codes, inputs=2)
     x.look_up(buffer_of(1, table))
     x.apply(Primitive.MUL, 3)
     x.cast("float32")
@@ -59,7 +60,10 @@ def test_column_bounds_do_not_count_zero_and_nan_spoils_only_its_own(local, dtyp
 def test_scales_that_span_rows_need_little_scratch():
     x = np.empty((4096, 4096), np.float32)
     for block_size in ([4096, 1], [128, 1], [128, 128]):
-        assert make_plan(make_call("dynamic_quantize", x=x, block_size=block_size)).scratch_bytes <= x.nbytes // 50
+        assert (
+            Binding(make_plan(make_call("dynamic_quantize", x=x, block_size=block_size))).scratch_bytes
+            <= x.nbytes // 50
+        )
 
 
 def test_an_unknown_primitive_is_not_taken_for_another(local):

@@ -64,11 +64,11 @@ def test_a_bug_is_logged_under_its_id_and_not_shown(faulty):
 def test_other_callers_are_served_during_a_compile(faulty):
     server, client, gate = faulty
     with ThreadPoolExecutor() as pool:
-        compiling = pool.submit(client.scale, ones(faults.SLOW_COMPILE))
+        compiling = pool.submit(client.scale, ones((1, faults.SLOW_COMPILE)))
         wait_until(lambda: server.metric("quantwire_inflight_bytes"))
         assert client.scale(ones(2), 3).tolist() == [3, 3] and not compiling.done()
         gate.touch()
-        assert compiling.result().shape == (faults.SLOW_COMPILE,)
+        assert compiling.result().shape == (1, faults.SLOW_COMPILE)
 
 
 def test_what_follows_a_long_call_on_its_connection_is_not_taken_for_a_stall(faulty):

@@ -4,6 +4,7 @@ import torch
 
 from quantwire_kernels.backends.base import Task, finish
 from quantwire_kernels.backends.choose import reference_backend, tuned_backend
+from quantwire_kernels.binding import Binding
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.sample_calls import make_call
 from quantwire_protocol.tensor import Tensor
@@ -55,7 +56,9 @@ class Local:
     def run_plan(self, plan, *inputs):
         """For what no op lowers to."""
         backend = self.engine.backend
-        task = Task(backend.load(plan), [Tensor.from_numpy(each).data for each in inputs])
+        program = backend.load(plan)
+        program.compile()
+        task = Task(program, Binding(plan), [Tensor.from_numpy(each).data for each in inputs])
         finish(backend.execute([task]))
         return {name: each.to_numpy() for name, each in task.results().items()}
 

@@ -22,16 +22,14 @@ def wait_for_the_gate():
 class FaultyBackend(ReferenceBackend):
     name = "faulty"
 
-    def must_compile(self, plan):
-        return plan.outputs[0].spec.shape == (SLOW_COMPILE,)
-
     def load(self, plan):
-        if self.must_compile(plan):
-            wait_for_the_gate()
-        return super().load(plan)
+        program = super().load(plan)
+        if plan.outputs[0].spec.shape == (1, SLOW_COMPILE):
+            program.is_ready, program.kernels[0].compile = False, wait_for_the_gate
+        return program
 
     def execute(self, tasks):
-        shape = tasks[0].program.plan.outputs[0].spec.shape
+        shape = tasks[0].binding.outputs["y"].shape
         if shape == (OUT_OF_MEMORY,):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 PiB")
         if shape == (BUG,):

@@ -7,7 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from quantwire_kernels.plan import ARITHMETIC, BYTE_DTYPES, Pass, Plan
+from quantwire_kernels.binding import Binding
+from quantwire_kernels.plan import ARITHMETIC, BYTE_DTYPES, Grid, Pass, Plan
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.tensor import Bytes, Tensors
 
@@ -45,18 +46,40 @@ def finish(routine: Routine[T]) -> T:
         raise
 
 
-@dataclass(frozen=True, slots=True)
-class Program:
-    """A plan that is ready to run."""
+class Kernel(ABC):
+    """A pass as one back end runs it, whatever the row count and the numbers."""
 
-    plan: Plan
-    launchers: Sequence[Any]
-    """One for each pass, of the back end's own kind."""
+    is_ready = True
+
+    def compile(self) -> None:  # noqa: B027 (most are ready from the start)
+        """It may take seconds."""
+
+    @abstractmethod
+    def working_bytes(self, grid: Grid) -> int:
+        """The memory that it takes while it runs, beyond the plan's own buffers."""
+
+    @abstractmethod
+    def nanoseconds(self, grid: Grid) -> int:
+        """Roughly how long it keeps the calling thread."""
+
+
+class Program:
+    def __init__(self, plan: Plan, kernels: Sequence[Any]) -> None:
+        self.plan = plan
+        self.kernels = kernels
+        """One for each pass, of the back end's own kind."""
+        self.is_ready = all(kernel.is_ready for kernel in kernels)
+
+    def compile(self) -> None:
+        for kernel in self.kernels:
+            kernel.compile()
+        self.is_ready = True
 
 
 @dataclass(slots=True)
 class Task:
     program: Program
+    binding: Binding
     inputs: Sequence[Bytes]
     main: Bytes | None = None
     """Memory for `y`, apart from every input. A back end puts its own here if there is none that it can use."""
@@ -65,14 +88,14 @@ class Task:
 
     def results(self) -> Tensors:
         assert self.main is not None and self.further is not None
-        return self.program.plan.results(self.main, self.further)
+        return self.binding.results(self.main, self.further)
 
 
-def reference_bytes(pass_: Pass) -> int:
+def reference_bytes(pass_: Pass, grid: Grid) -> int:
     """The memory that torch takes for a pass. Every back end leaves it those whose work type is not float32."""
     same_type = pass_.sink and pass_.source.dtype == pass_.sink.dtype == pass_.work
     in_place = same_type and all(each.primitive in ARITHMETIC and not each.operands for each in pass_.code)
-    return pass_.rows * pass_.width * (BITS[pass_.work] // 8 if in_place else _TEMPORARY_BYTES)
+    return grid.rows * grid.width * (BITS[pass_.work] // 8 if in_place else _TEMPORARY_BYTES)
 
 
 class Backend(ABC):
@@ -85,26 +108,15 @@ class Backend(ABC):
     """While this holds, what is compiled stays loaded and cached on disk."""
 
     @abstractmethod
-    def launcher(self, pass_: Pass) -> Any:
-        """Slow only where `must_compile` says so."""
+    def kernel(self, pass_: Pass) -> Kernel:
+        """It compiles nothing yet."""
 
     @abstractmethod
     def execute(self, tasks: Sequence[Task]) -> Routine[None]:
         """Several threads may each drive one of these."""
 
-    @abstractmethod
-    def working_bytes(self, pass_: Pass) -> int:
-        """The memory that a pass takes while it runs, beyond the plan's own buffers."""
-
-    @abstractmethod
-    def nanoseconds(self, pass_: Pass) -> int:
-        """Roughly how long a pass keeps the calling thread."""
-
     def load(self, plan: Plan) -> Program:
-        return Program(plan, [self.launcher(pass_) for pass_ in plan.passes])
-
-    def must_compile(self, plan: Plan) -> bool:
-        return False
+        return Program(plan, [self.kernel(pass_) for pass_ in plan.passes])
 
     def allocate(self, size: int) -> Bytes:
         """Uninitialised host memory that the device reads quickly."""

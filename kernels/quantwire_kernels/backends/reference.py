@@ -11,14 +11,23 @@ from typing import NamedTuple, assert_never
 import numpy as np
 import torch
 
+from quantwire_kernels.binding import Binding
 from quantwire_kernels.plan import MIN_SCALE, Access, Bands, Buffer, Instruction, Pass, Primitive
+from quantwire_kernels.sizes import size_at
 from quantwire_protocol.dtypes import BITS, FLOATS, INTEGERS, LIMITS, NUMPY
 from quantwire_protocol.tensor import Bytes
 
-Spaces = Sequence[torch.Tensor]
-
 _SAFE_LENGTHS, _RESCALE = (2.0**-400, 2.0**500), 2.0**600
 """Outside these, float64 squares vanish or overflow, and the row is normalised again at another scale."""
+
+
+class Memory(NamedTuple):
+    spaces: Sequence[torch.Tensor]
+    binding: Binding
+
+    def number(self, instruction: Instruction) -> float:
+        assert instruction.number is not None
+        return self.binding.numbers[instruction.number]
 
 
 def as_torch(data: Bytes) -> torch.Tensor:
@@ -37,9 +46,9 @@ def _decoded(dtype: str, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(codes.astype(np.float32)).to(device)
 
 
-def _raw(buffer: Buffer, spaces: Spaces) -> torch.Tensor:
+def _raw(buffer: Buffer, memory: Memory) -> torch.Tensor:
     """The buffer's elements, or its bytes if they are 4-bit."""
-    data = spaces[buffer.space][buffer.offset : buffer.stop]
+    data = memory.spaces[buffer.space][: buffer.bytes_at(memory.binding.rows)]
     if data.data_ptr() % max(BITS[buffer.dtype] // 8, 1):  # Only an input can be out of alignment.
         data = data.clone()
     return data if BITS[buffer.dtype] == 4 else data.view(getattr(torch, buffer.dtype))
@@ -51,10 +60,10 @@ def _widen(stored: torch.Tensor, dtype: str, work: torch.dtype) -> torch.Tensor:
     return stored.to(work)
 
 
-def _load(buffer: Buffer, spaces: Spaces, work: torch.dtype) -> torch.Tensor:
-    stored = _raw(buffer, spaces)
+def _load(buffer: Buffer, memory: Memory, work: torch.dtype) -> torch.Tensor:
+    stored = _raw(buffer, memory)
     if BITS[buffer.dtype] == 4:
-        stored = torch.stack([stored & 15, stored >> 4], dim=1).flatten()[: buffer.length]
+        stored = torch.stack([stored & 15, stored >> 4], dim=1).flatten()[: size_at(buffer.length, memory.binding.rows)]
     return _widen(stored, buffer.dtype, work)
 
 
@@ -83,12 +92,12 @@ def _narrow(values: torch.Tensor, dtype: str) -> torch.Tensor:
     return (code + 8 * values.signbit()).to(torch.uint8)
 
 
-def _store(values: torch.Tensor, buffer: Buffer, spaces: Spaces) -> None:
+def _store(values: torch.Tensor, buffer: Buffer, memory: Memory) -> None:
     stored = _narrow(values.flatten(), buffer.dtype)
     if BITS[buffer.dtype] == 4:
         stored = torch.nn.functional.pad(stored, (0, len(stored) % 2))
         stored = stored[0::2] | stored[1::2] << 4
-    _raw(buffer, spaces).copy_(stored)
+    _raw(buffer, memory).copy_(stored)
 
 
 def _index(access: Access, pass_: Pass, columns: int, run: int, device: torch.device) -> torch.Tensor:
@@ -102,25 +111,25 @@ def _index(access: Access, pass_: Pass, columns: int, run: int, device: torch.de
     return index
 
 
-def _operand(instruction: Instruction, pass_: Pass, spaces: Spaces, like: torch.Tensor) -> torch.Tensor:
+def _operand(instruction: Instruction, pass_: Pass, memory: Memory, like: torch.Tensor) -> torch.Tensor:
     if not instruction.operands:
         # On CUDA, dividing by a Python number multiplies by its reciprocal.
-        return like.new_full((1, 1), instruction.number)
+        return like.new_full((1, 1), memory.number(instruction))
     access = instruction.operands[0]
     index = _index(access, pass_, pass_.width, pass_.block if access.per == "block" else 1, like.device)
-    return _load(access.buffer, spaces, like.dtype)[index]
+    return _load(access.buffer, memory, like.dtype)[index]
 
 
-def _scatter(values: torch.Tensor, access: Access, pass_: Pass, spaces: Spaces, shift: int = 0) -> None:
-    target = _raw(access.buffer, spaces)
+def _scatter(values: torch.Tensor, access: Access, pass_: Pass, memory: Memory, shift: int = 0) -> None:
+    target = _raw(access.buffer, memory)
     target[_index(access, pass_, values.shape[1], 1, values.device) + shift] = values.to(target.dtype)
 
 
-def _from_first(values: torch.Tensor, instruction: Instruction, pass_: Pass, spaces: Spaces) -> torch.Tensor:
+def _from_first(values: torch.Tensor, instruction: Instruction, pass_: Pass, memory: Memory) -> torch.Tensor:
     """Each value less the first of its row, which makes a constant row exactly zero."""
     if pass_.source.dtype != "int64" or instruction is not pass_.code[0]:
         return values - values[:, :1]
-    stored = _raw(pass_.source, spaces).view(values.shape)  # float64 would round the differences away.
+    stored = _raw(pass_.source, memory).view(values.shape)  # float64 would round the differences away.
     high, low = stored >> 32, stored & 0xFFFFFFFF
     return (high - high[:, :1]).double() * 2.0**32 + (low - low[:, :1])
 
@@ -140,10 +149,10 @@ def _rows(values: torch.Tensor, from_first: torch.Tensor | None) -> _Rows:
     return _Rows(values[:, :1] + mean, from_first, torch.linalg.vector_norm(from_first, dim=1, keepdim=True))
 
 
-def _normalize(values: torch.Tensor, instruction: Instruction, pass_: Pass, spaces: Spaces) -> torch.Tensor:
-    exact, epsilon, is_l2 = values.double(), instruction.number, instruction.primitive is Primitive.L2
+def _normalize(values: torch.Tensor, instruction: Instruction, pass_: Pass, memory: Memory) -> torch.Tensor:
+    exact, epsilon, is_l2 = values.double(), memory.number(instruction), instruction.primitive is Primitive.L2
     centers = instruction.primitive is Primitive.CENTER
-    rows = _rows(exact, _from_first(exact, instruction, pass_, spaces) if centers else None)
+    rows = _rows(exact, _from_first(exact, instruction, pass_, memory) if centers else None)
     scale = torch.ones_like(rows.length)
     if pass_.work == "float64":
         least, most = _SAFE_LENGTHS
@@ -156,7 +165,7 @@ def _normalize(values: torch.Tensor, instruction: Instruction, pass_: Pass, spac
     variance = rows.length.square() / pass_.width
     if instruction.operands:
         for stat, access in zip((rows.mean / scale, variance / scale / scale), instruction.operands, strict=True):
-            _scatter(stat, access, pass_, spaces)
+            _scatter(stat, access, pass_, memory)
     spread = torch.maximum(rows.length, epsilon * scale) if is_l2 else (variance + epsilon * scale * scale).sqrt()
     return (rows.deviations / torch.where(spread == 0, 1, spread)).to(values.dtype)
 
@@ -175,7 +184,7 @@ def _column_bounds(values: torch.Tensor, bands: Bands) -> torch.Tensor:
     return torch.stack([banded.amin(1), banded.amax(1)], dim=2)
 
 
-def _fit(values: torch.Tensor, instruction: Instruction, pass_: Pass, spaces: Spaces) -> None:
+def _fit(values: torch.Tensor, instruction: Instruction, pass_: Pass, memory: Memory) -> None:
     low, high = _extents(values, pass_)
     least, most = LIMITS[instruction.dtype]
     asymmetric = len(instruction.operands) == 2
@@ -184,40 +193,40 @@ def _fit(values: torch.Tensor, instruction: Instruction, pass_: Pass, spaces: Sp
     scale = torch.where(span.isinf(), high / levels - low / levels, span / levels)
     scale = torch.where(span == 0, 1, scale.clamp(MIN_SCALE, LIMITS["float32"][1]))
     scale = torch.where(low.isfinite() & high.isfinite(), scale, torch.nan).float()
-    _scatter(scale, instruction.operands[0], pass_, spaces)
+    _scatter(scale, instruction.operands[0], pass_, memory)
     if asymmetric:
-        _scatter((least - low / scale).clamp(least, most).round(), instruction.operands[1], pass_, spaces)
+        _scatter((least - low / scale).clamp(least, most).round(), instruction.operands[1], pass_, memory)
 
 
-def run_pass(pass_: Pass, spaces: Spaces) -> None:
-    work = getattr(torch, pass_.work)
-    values = _load(pass_.source, spaces, work).view(pass_.rows, pass_.width)
+def run_pass(pass_: Pass, memory: Memory) -> None:
+    work, pass_ = getattr(torch, pass_.work), pass_._replace(**pass_.grid(memory.binding.rows)._asdict())
+    values = _load(pass_.source, memory, work).view(pass_.rows, pass_.width)
     # Where the sink has the work type, arithmetic goes straight into it.
-    out = _raw(pass_.sink, spaces).view(values.shape) if pass_.sink and pass_.sink.dtype == pass_.work else None
+    out = _raw(pass_.sink, memory).view(values.shape) if pass_.sink and pass_.sink.dtype == pass_.work else None
     for instruction in pass_.code:
         primitive, operands = instruction.primitive, instruction.operands
         match primitive:
             case Primitive.ADD | Primitive.SUB | Primitive.MUL | Primitive.DIV:
-                values = getattr(torch, primitive)(values, _operand(instruction, pass_, spaces, values), out=out)
+                values = getattr(torch, primitive)(values, _operand(instruction, pass_, memory, values), out=out)
             case Primitive.RINT:
                 values = values.round()
             case Primitive.CAST:
                 values = _widen(_narrow(values, instruction.dtype), instruction.dtype, work)
             case Primitive.LOOKUP:
-                values = _load(operands[0].buffer, spaces, work)[values.int()]
+                values = _load(operands[0].buffer, memory, work)[values.int()]
             case Primitive.FLAG_NAN:
-                _raw(operands[0].buffer, spaces).bitwise_or_(values.isnan().any())
+                _raw(operands[0].buffer, memory).bitwise_or_(values.isnan().any())
             case Primitive.CENTER | Primitive.RMS | Primitive.L2:
-                values = _normalize(values, instruction, pass_, spaces)
+                values = _normalize(values, instruction, pass_, memory)
             case Primitive.FIT:
-                _fit(values, instruction, pass_, spaces)
+                _fit(values, instruction, pass_, memory)
             case Primitive.EXTENT:
                 for shift, reach in enumerate(_extents(values, pass_)):
-                    _scatter(reach, operands[0], pass_, spaces, shift)
+                    _scatter(reach, operands[0], pass_, memory, shift)
             case Primitive.COLUMN_BOUNDS:
                 assert pass_.bands
-                _store(_column_bounds(values, pass_.bands), operands[0].buffer, spaces)
+                _store(_column_bounds(values, pass_.bands), operands[0].buffer, memory)
             case _:
                 assert_never(primitive)
     if pass_.sink and values is not out:
-        _store(values, pass_.sink, spaces)
+        _store(values, pass_.sink, memory)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from quantwire_kernels.backends import reference, transfers
 from quantwire_kernels.backends.base import (
     MAY_BLOCK_NANOSECONDS,
     Backend,
-    Program,
+    Kernel,
     Routine,
     Task,
     finish,
@@ -21,7 +21,8 @@ from quantwire_kernels.backends.base import (
 )
 from quantwire_kernels.backends.pinned import PinnedPool
 from quantwire_kernels.backends.transfers import ALIGNMENT, Bundle, Conveyor, Region, pieces
-from quantwire_kernels.plan import FIRST_INPUT, MAIN, PADDING, Pass, Plan, padded
+from quantwire_kernels.binding import Binding
+from quantwire_kernels.plan import FIRST_INPUT, MAIN, PADDING, Grid, Pass, padded
 from quantwire_protocol.dtypes import byte_size
 from quantwire_protocol.tensor import Bytes
 
@@ -32,12 +33,31 @@ Uploaded = dict[int, Region]
 """By the id of the host's array."""
 
 
-class Launcher(NamedTuple):
-    run: Callable[..., None]
-    """Takes the plan's spaces. If it has a `grain`, it may also be given a slice of the elements to work on."""
-    grain: int | None = None
-    overruns: frozenset[int] = frozenset()
-    """The spaces in which it touches the padding after the last element."""
+class DeviceKernel(Kernel):
+    @abstractmethod
+    def run(self, grid: Grid, binding: Binding, spaces: Sequence[Region], elements: slice | None = None) -> None:
+        """If it has a grain, it may be given a slice of the elements to work on."""
+
+    def grain(self, grid: Grid) -> int | None:
+        return None
+
+    def overruns(self, grid: Grid) -> set[int]:
+        """The spaces in which it touches the padding after the last element."""
+        return set()
+
+
+class ReferenceKernel(DeviceKernel):
+    def __init__(self, pass_: Pass) -> None:
+        self._pass = pass_
+
+    def working_bytes(self, grid: Grid) -> int:
+        return reference_bytes(self._pass, grid)
+
+    def nanoseconds(self, grid: Grid) -> int:
+        return MAY_BLOCK_NANOSECONDS
+
+    def run(self, grid: Grid, binding: Binding, spaces: Sequence[Region], elements: slice | None = None) -> None:
+        reference.run_pass(self._pass, reference.Memory([each.memory[each.start :] for each in spaces], binding))
 
 
 class TorchBackend(Backend):
@@ -54,9 +74,6 @@ class TorchBackend(Backend):
         self._bulk_streams = [new_stream() for _ in range(BULK_STREAMS)]
         self._resident: Uploaded = {}
         self._kept: list[Bytes] = []  # So that their ids stay theirs.
-
-    @abstractmethod
-    def launcher(self, pass_: Pass) -> Launcher: ...
 
     def allocate(self, size: int) -> Bytes:
         return self._pinned.take(size) if self._pinned else super().allocate(size)
@@ -85,7 +102,7 @@ class TorchBackend(Backend):
         if not all(isinstance(data, np.ndarray) for data in inputs.values()):
             self._execute_in_place(tasks, inputs)
             return
-        moved = sum(map(len, inputs.values())) + sum(_output_bytes(task.program.plan) for task in tasks)
+        moved = sum(map(len, inputs.values())) + sum(_output_bytes(task.binding) for task in tasks)
         is_small = moved <= transfers.PIECE_BYTES
         conveyor = Conveyor([self._quick_stream] if is_small else self._bulk_streams, self._device)
         try:
@@ -110,22 +127,18 @@ class TorchBackend(Backend):
         inputs = {id(data): data for task in tasks for data in task.inputs if id(data) not in uploaded}
         bundle = transfers.where_they_lie(inputs.values()) or transfers.gathered(inputs.values(), self.allocate)
         uploaded = uploaded | self._upload(bundle, list(inputs), held)
-        plans = [task.program.plan for task in tasks]
-        host = self.allocate(sum(map(_output_bytes, plans)))
-        outputs = Region.of(self.allocate_on_device(len(host) + max((plan.scratch_bytes for plan in plans), default=0)))
+        bindings = [task.binding for task in tasks]
+        host = self.allocate(sum(map(_output_bytes, bindings)))
+        scratch_bytes = max((binding.scratch_bytes for binding in bindings), default=0)
+        outputs = Region.of(self.allocate_on_device(len(host) + scratch_bytes))
         held += (host, outputs)
         main, scratch = 0, outputs.after(len(host))
-        for task, plan in zip(tasks, plans, strict=True):
-            further = main + padded(plan.main_bytes)
-            spaces = [
-                outputs.after(main),
-                outputs.after(further),
-                scratch,
-                *[uploaded[id(each)] for each in task.inputs],
-            ]
-            _launch(task.program, spaces)
-            task.main, task.further = host[main : main + plan.main_bytes], host[further : further + plan.further_bytes]
-            main = further + plan.further_bytes
+        for task, binding in zip(tasks, bindings, strict=True):
+            further, regions = main + padded(binding.main_bytes), [uploaded[id(each)] for each in task.inputs]
+            _launch(task, _spaces(binding, outputs.after(main), outputs.after(further), scratch, regions))
+            task.main = host[main : main + binding.main_bytes]
+            task.further = host[further : further + binding.further_bytes]
+            main = further + binding.further_bytes
         if len(host):
             outputs.download(host, slice(0, len(host)))
 
@@ -156,43 +169,40 @@ class TorchBackend(Backend):
 
     def _run_in_pieces(self, conveyor: Conveyor, task: Task, uploaded: Uploaded) -> Routine[None]:
         """Where one pass goes from an input to y, each piece goes up, through it and down in one turn."""
-        plan, launchers = task.program.plan, task.program.launchers
+        plan, binding = task.program.plan, task.binding
         streamed = _streamed_pass(task, uploaded)
         source = None if streamed is None else task.inputs[plan.passes[streamed].source.space - FIRST_INPUT]
         others = [data for data in task.inputs if data is not source and id(data) not in uploaded]
         uploaded = uploaded | (yield from self._upload_in_pieces(conveyor, others))
-        task.main, task.further = self.allocate(plan.main_bytes), self.allocate(plan.further_bytes)
+        task.main, task.further = self.allocate(binding.main_bytes), self.allocate(binding.further_bytes)
         with conveyor.turn() as held:
             if source is not None:
                 uploaded[id(source)] = Region.of(self.allocate_on_device(padded(len(source))))
-            spaces = [*self._own_spaces(plan), *[uploaded[id(data)] for data in task.inputs]]
+            sizes = padded(binding.main_bytes), binding.further_bytes, binding.scratch_bytes
+            main, further, scratch = (Region.of(self.allocate_on_device(size)) for size in sizes)
+            spaces = _spaces(binding, main, further, scratch, [uploaded[id(data)] for data in task.inputs])
             held.append(spaces)
-            _launch(task.program, spaces, stop=streamed)
+            _launch(task, spaces, stop=streamed)
         yield from conveyor.drain()
-        main, further, *_ = spaces
         if streamed is None or source is None:
             yield from _copy_in_pieces(conveyor, main.download, task.main)
         else:
-            pass_, launcher = plan.passes[streamed], launchers[streamed]
-            piece = pass_.source.length * transfers.PIECE_BYTES // (len(source) + plan.main_bytes)
-            for elements in pieces(pass_.source.length, max(piece // launcher.grain, 1) * launcher.grain):
+            pass_, kernel, grid = plan.passes[streamed], task.program.kernels[streamed], binding.grids[streamed]
+            length, grain = grid.rows * grid.width, kernel.grain(grid)
+            piece = length * transfers.PIECE_BYTES // (len(source) + binding.main_bytes)
+            for elements in pieces(length, max(piece // grain, 1) * grain):
                 yield from conveyor.make_room()
                 with conveyor.turn() as held:
                     held += (spaces, task)
                     uploaded[id(source)].upload(source, _in_bytes(elements, pass_.source.dtype))
-                    launcher.run(spaces, elements)
+                    kernel.run(grid, binding, spaces, elements)
                     main.download(task.main, _in_bytes(elements, plan.outputs[0].spec.dtype))
             yield from conveyor.drain()
             with conveyor.turn() as held:
                 held.append(spaces)
-                for launcher in launchers[streamed + 1 :]:
-                    launcher.run(spaces)
+                _launch(task, spaces, start=streamed + 1)
             yield from conveyor.drain()
         yield from _copy_in_pieces(conveyor, further.download, task.further)
-
-    def _own_spaces(self, plan: Plan) -> list[Region]:
-        sizes = padded(plan.main_bytes), plan.further_bytes, plan.scratch_bytes
-        return [Region.of(self.allocate_on_device(size)) for size in sizes]
 
     def _execute_in_place(self, tasks: Sequence[Task], inputs: dict[int, Any]) -> None:
         """For tensors that are on the card already. Work joins the caller's stream, and nothing waits for it."""
@@ -202,16 +212,19 @@ class TorchBackend(Backend):
             bundle = transfers.gathered(on_host.values(), super().allocate)
             uploaded = self._resident | self._upload(bundle, list(on_host), [])
             for task in tasks:
-                program, plan = task.program, task.program.plan
-                overrun = frozenset().union(*(launcher.overruns for launcher in program.launchers))
+                binding = task.binding
+                passes = zip(task.program.kernels, binding.grids, strict=True)
+                overrun = {space for kernel, grid in passes for space in kernel.overruns(grid)}
                 main: Any = task.main
                 if not isinstance(main, torch.Tensor) or main.data_ptr() % ALIGNMENT or MAIN in overrun:
-                    main = self.allocate_on_device(padded(plan.main_bytes))[: plan.main_bytes]
-                further: Any = self.allocate_on_device(plan.further_bytes)
-                spaces = [Region.of(each) for each in (main, further, self.allocate_on_device(plan.scratch_bytes))]
-                for space, data in enumerate(task.inputs, FIRST_INPUT):
-                    spaces.append(uploaded.get(id(data)) or self._as_kernels_need(data, is_overrun=space in overrun))
-                _launch(program, spaces)
+                    main = self.allocate_on_device(padded(binding.main_bytes))[: binding.main_bytes]
+                further: Any = self.allocate_on_device(binding.further_bytes)
+                scratch = self.allocate_on_device(binding.scratch_bytes)
+                regions = [
+                    uploaded.get(id(data)) or self._as_kernels_need(data, is_overrun=space in overrun)
+                    for space, data in enumerate(task.inputs, FIRST_INPUT)
+                ]
+                _launch(task, _spaces(binding, Region.of(main), Region.of(further), Region.of(scratch), regions))
                 task.main, task.further = main, further
 
     def _as_kernels_need(self, data: Any, *, is_overrun: bool) -> Region:
@@ -226,33 +239,30 @@ class TorchBackend(Backend):
 class ReferenceBackend(TorchBackend):
     name = "reference"
 
-    def launcher(self, pass_: Pass) -> Launcher:
-        return reference_launcher(pass_)
-
-    def working_bytes(self, pass_: Pass) -> int:
-        return reference_bytes(pass_)
-
-    def nanoseconds(self, pass_: Pass) -> int:
-        return MAY_BLOCK_NANOSECONDS
+    def kernel(self, pass_: Pass) -> DeviceKernel:
+        return ReferenceKernel(pass_)
 
 
-def reference_launcher(pass_: Pass) -> Launcher:
-    return Launcher(lambda spaces: reference.run_pass(pass_, [each.memory[each.start :] for each in spaces]))
+def _output_bytes(binding: Binding) -> int:
+    return padded(binding.main_bytes) + binding.further_bytes
 
 
-def _output_bytes(plan: Plan) -> int:
-    return padded(plan.main_bytes) + plan.further_bytes
+def _spaces(binding: Binding, main: Region, further: Region, scratch: Region, inputs: list[Region]) -> list[Region]:
+    own = [(scratch if is_scratch else further).after(span.start) for is_scratch, span in binding.places.values()]
+    return [main, *inputs, *own]
 
 
 def _in_bytes(elements: slice, dtype: str) -> slice:
     return slice(byte_size(dtype, elements.start), byte_size(dtype, elements.stop))
 
 
-def _launch(program: Program, spaces: Sequence[Region], stop: int | None = None) -> None:
-    for buffer in program.plan.zeroed:
-        spaces[buffer.space].bytes(buffer.offset, buffer.stop).zero_()
-    for launcher in program.launchers[:stop]:
-        launcher.run(spaces)
+def _launch(task: Task, spaces: Sequence[Region], start: int = 0, stop: int | None = None) -> None:
+    """These of its passes."""
+    binding = task.binding
+    for buffer in () if start else binding.plan.zeroed:
+        spaces[buffer.space].bytes(0, buffer.bytes_at(binding.rows)).zero_()
+    for kernel, grid in zip(task.program.kernels[start:stop], binding.grids[start:stop], strict=True):
+        kernel.run(grid, binding, spaces)
 
 
 def _copy_in_pieces(conveyor: Conveyor, copy: Callable[[Bytes, slice], None], host: Bytes) -> Routine[None]:
@@ -268,7 +278,7 @@ def _groups(tasks: Sequence[Task], uploaded: Uploaded) -> Iterator[tuple[list[Ta
     group: list[Task] = []
     moved = 0
     for task in tasks:
-        own = _output_bytes(task.program.plan) + sum(len(data) for data in task.inputs if id(data) not in uploaded)
+        own = _output_bytes(task.binding) + sum(len(data) for data in task.inputs if id(data) not in uploaded)
         if group and moved + own > transfers.PIECE_BYTES:
             yield group, moved
             group, moved = [], 0
@@ -280,9 +290,10 @@ def _groups(tasks: Sequence[Task], uploaded: Uploaded) -> Iterator[tuple[list[Ta
 def _streamed_pass(task: Task, uploaded: Uploaded) -> int | None:
     """The pass that writes y, if it can run in pieces and is the first to read its input."""
     read: set[int] = set()
-    for index, (pass_, launcher) in enumerate(zip(task.program.plan.passes, task.program.launchers, strict=True)):
-        space = pass_.source.space
-        if pass_.sink and pass_.sink.space == MAIN and launcher.grain and space >= FIRST_INPUT and space not in read:
+    for index, pass_ in enumerate(task.program.plan.passes):
+        space, grain = pass_.source.space, task.program.kernels[index].grain(task.binding.grids[index])
+        is_unread_input = space not in task.binding.places and space not in read
+        if pass_.sink and pass_.sink.space == MAIN and grain and is_unread_input:
             return None if id(task.inputs[space - FIRST_INPUT]) in uploaded else index
         read.add(space)
     return None

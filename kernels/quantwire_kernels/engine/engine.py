@@ -1,6 +1,7 @@
 """From a call to its outputs. A kind of call is planned once and then looked up."""
 
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 
@@ -8,13 +9,13 @@ from quantwire_kernels.backends.base import Backend, Routine, finish
 from quantwire_kernels.engine.catalog import unknown_op
 from quantwire_kernels.engine.job import Job, Prepared
 from quantwire_kernels.engine.pipelines import Pipeline
-from quantwire_kernels.planning.planner import make_plan
-from quantwire_protocol.call import Call, Signature, number_paths, parse_op, signature_of, stand_ins, with_numbers
+from quantwire_kernels.engine.programs import Kind, Programs
+from quantwire_protocol.call import Call, Signature, number_paths, parse_op, signature_of, with_numbers
 from quantwire_protocol.errors import QuantwireError
 from quantwire_protocol.ops import OPS
 from quantwire_protocol.tensor import Tensor, Tensors
 
-MAX_PLANS = 1024
+MAX_PREPARED = 1024
 
 
 class Engine:
@@ -23,7 +24,8 @@ class Engine:
     def __init__(self, backend: Backend, pipelines: dict[str, Pipeline] | None = None) -> None:
         self.backend = backend
         self.pipelines = pipelines or {}
-        self._look_up = lru_cache(MAX_PLANS)(self._prepare)
+        self._programs = Programs(backend)
+        self._look_up = lru_cache(MAX_PREPARED)(self._prepare)
         for pipeline in self.pipelines.values():
             for tensor in pipeline.tensors.values():
                 backend.keep(tensor.data)
@@ -71,14 +73,14 @@ class Engine:
         self, op: str, arguments: str, signature: Signature, columns: frozenset[str] | None
     ) -> Prepared | list[str]:
         """Where tensors stand for numbers, the plan depends on their values, and this returns their paths."""
-        call = Call(op, arguments, stand_ins(signature), columns=columns)
-        if op in OPS and (paths := number_paths(call)):
+        kind, resident = Kind(op, arguments, signature, columns), []
+        if op in self.pipelines:
+            pipeline = self.pipelines[op]
+            kind, resident = pipeline.expand(kind), [tensor.data for tensor in pipeline.tensors.values()]
+        elif any(prod(shape) == 1 for _, _, shape in signature) and (paths := number_paths(call := kind.stand_in())):
             # Nothing is cached that has not been validated, which also bounds its size.
             ones = {path: Tensor.from_numpy(np.ones(())) for path in paths}
             plain = with_numbers(call._replace(tensors=call.tensors | ones), paths)
             parse_op(op, plain.arguments, plain.tensors)
             return paths
-        if op in self.pipelines:
-            call = self.pipelines[op].expand(call)
-        resident = [tensor.data for tensor in call.tensors.values()][len(signature) :]
-        return Prepared(make_plan(call, self.backend.operand_dtypes), self.backend, resident)
+        return Prepared(*self._programs.bind(kind), resident)

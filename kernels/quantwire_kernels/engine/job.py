@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import prod
 
 from quantwire_kernels.backends.base import Backend, Program, Routine, Task
-from quantwire_kernels.plan import Plan
+from quantwire_kernels.binding import Binding, shape_at
 from quantwire_protocol.call import Call
 from quantwire_protocol.errors import QuantwireError
 from quantwire_protocol.tensor import MAIN_OUTPUT, Bytes, Spec, Tensor, Tensors
@@ -13,17 +13,20 @@ _BYTES_PER_VERIFIED_VALUE = 32
 
 
 class Prepared:
-    """What calls of one kind share: a plan, its costs and, once it is loaded, its program."""
+    """What calls with the same arguments, dtypes and shapes share: a program, its binding and its costs."""
 
-    def __init__(self, plan: Plan, backend: Backend, resident: list[Bytes]) -> None:
-        self.plan = plan
-        self.resident = resident
-        self.output_bytes = plan.main_bytes + plan.further_bytes
-        working_bytes = plan.scratch_bytes + max(map(backend.working_bytes, plan.passes), default=0)
-        self.verifying_bytes = sum(_BYTES_PER_VERIFIED_VALUE * (prod(rule.spec.shape) + 1) for rule in plan.rules)
-        self.passing_bytes = max(working_bytes, self.verifying_bytes)
-        self.nanoseconds = sum(map(backend.nanoseconds, plan.passes))
-        self.program: Program | None = None if backend.must_compile(plan) else backend.load(plan)
+    __slots__ = ("binding", "nanoseconds", "output_bytes", "passing_bytes", "program", "resident", "verifying_bytes")
+
+    def __init__(self, program: Program, binding: Binding, resident: list[Bytes]) -> None:
+        self.program, self.binding, self.resident = program, binding, resident
+        self.output_bytes = binding.main_bytes + binding.further_bytes
+        self.nanoseconds = self.verifying_bytes = working_bytes = 0
+        for kernel, grid in zip(program.kernels, binding.grids, strict=False):
+            self.nanoseconds += kernel.nanoseconds(grid)
+            working_bytes = max(working_bytes, kernel.working_bytes(grid))
+        for rule in program.plan.rules:
+            self.verifying_bytes += _BYTES_PER_VERIFIED_VALUE * (prod(shape_at(rule.spec.shape, binding.rows)) + 1)
+        self.passing_bytes = max(binding.scratch_bytes + working_bytes, self.verifying_bytes)
 
 
 class Job:
@@ -43,7 +46,7 @@ class Job:
         self._output_bytes += prepared.output_bytes
         if prepared.passing_bytes > self._passing_bytes:
             self._passing_bytes = prepared.passing_bytes
-        self.must_compile |= prepared.program is None
+        self.must_compile |= not prepared.program.is_ready
 
     def memory_bytes(self) -> int:
         """Beyond the call's own tensors. Items take turns with what they need only while they run."""
@@ -53,30 +56,33 @@ class Job:
         return size
 
     def over_outputs(self, measure: Callable[[Spec], int]) -> int:
-        return sum([measure(output.spec) for prepared in self.prepared for output in prepared.plan.outputs])
+        return sum([measure(spec) for prepared in self.prepared for spec in prepared.binding.outputs.values()])
 
     def verify(self) -> Routine[None]:
         """Refuses values that the op cannot work with."""
         for index, (prepared, inputs) in enumerate(zip(self.prepared, self._inputs, strict=True)):
-            for rule in prepared.plan.rules:
+            for rule in prepared.program.plan.rules:
+                tensor = Tensor(
+                    rule.spec.dtype, shape_at(rule.spec.shape, prepared.binding.rows), inputs[rule.position]
+                )
                 try:
-                    rule.verify(inputs[rule.position])
+                    rule.require(rule.name, tensor.on_host().to_numpy(), rule.dtype)
                 except QuantwireError as error:
                     raise self._call.blame(error, index) from None
                 yield None
 
     def compile(self) -> Routine[None]:
         for prepared in self.prepared:
-            if prepared.program is None:
-                prepared.program = self._backend.load(prepared.plan)
+            if not prepared.program.is_ready:
+                prepared.program.compile()
                 yield None
 
     def execute(self, into: Tensor | None = None) -> Routine[list[Tensors]]:
         """`into` may receive a lone item's `y`, if it has that dtype and shape and the call cannot be refused now."""
-        tasks = list(map(Task, [prepared.program for prepared in self.prepared], self._inputs))  # type: ignore[arg-type]
+        tasks = [Task(each.program, each.binding, inputs) for each, inputs in zip(self.prepared, self._inputs)]  # noqa: B905
         if into is not None:
-            plan = tasks[0].program.plan
-            if not plan.status and plan.outputs[0].name == MAIN_OUTPUT and plan.outputs[0].spec == into.spec:
+            binding = tasks[0].binding
+            if not binding.plan.status and binding.outputs.get(MAIN_OUTPUT) == into.spec:
                 tasks[0].main = into.data
         yield from self._backend.execute(tasks)
         results: list[Tensors] = []

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from quantwire_kernels.engine.programs import Kind
 from quantwire_kernels.planning.planner import make_plan
-from quantwire_protocol.call import Call, freeze, parse_op, stand_ins
-from quantwire_protocol.codecs.json_values import load_object
+from quantwire_protocol.call import Call, freeze, parse_op, signature_of, stand_ins, thaw
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.ops import Chain
 from quantwire_protocol.ops.rows import row_rule
-from quantwire_protocol.tensor import WHOLE, Spec, Tensor, Tensors
+from quantwire_protocol.tensor import WHOLE, Spec, Tensors
 
 ANY_SIZE = -1
 
@@ -22,15 +22,14 @@ class Pipeline(NamedTuple):
     def example(self, any_size: int) -> Spec:
         return Spec(self.input.dtype, tuple(any_size if size == ANY_SIZE else size for size in self.input.shape))
 
-    def expand(self, call: Call) -> Call:
+    def expand(self, call: Kind) -> Kind:
         """The chain that a call to this pipeline stands for."""
-        arguments = load_object(call.arguments.encode())
-        if unknown := (arguments.keys() - {"x_dtype"}) | (call.tensors.keys() - {"x"}):
+        arguments, specs = thaw(call.arguments), {path: Spec(dtype, shape) for path, dtype, shape in call.signature}
+        if unknown := (arguments.keys() - {"x_dtype"}) | (specs.keys() - {"x"}):
             raise ArgumentError(f"unknown argument {show(min(unknown))}; the pipeline {call.op} takes x alone")
-        if "x" not in call.tensors:
+        if "x" not in specs:
             raise ArgumentError(f"x is missing; the pipeline {call.op} requires it")
-        x = call.tensors["x"]
-        dtype, shape = x.spec.relabel(arguments.get("x_dtype") and str(arguments["x_dtype"]), "x_dtype")
+        dtype, shape = specs["x"].relabel(arguments.get("x_dtype") and str(arguments["x_dtype"]), "x_dtype")
         if call.columns and shape[:1] == (0,) and len(shape) == len(self.input.shape):
             shape = (0, *self.example(0).shape[1:])  # A list column without rows has no width.
         fits = len(shape) == len(self.input.shape) and all(
@@ -38,8 +37,7 @@ class Pipeline(NamedTuple):
         )
         if dtype != self.input.dtype or not fits:
             raise ArgumentError(f"x is {Spec(dtype, shape)}; the pipeline {call.op} takes {self.input}")
-        tensors = {"x": Tensor(dtype, shape, x.data), **self.tensors}
-        return Call(Chain.op, freeze(self.arguments), tensors, columns=call.columns)
+        return Kind(Chain.op, freeze(self.arguments), (("x", dtype, shape), *signature_of(self.tensors)), call.columns)
 
     def outputs(self) -> dict[str, Spec]:
         """With ANY_SIZE wherever a size follows a free axis of x."""

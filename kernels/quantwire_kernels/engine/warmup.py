@@ -15,7 +15,7 @@ from quantwire_kernels.backends.choose import reference_backend, tuned_backend
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_kernels.engine.sample_calls import example_call, make_call, random_array, sample_calls
-from quantwire_kernels.plan import NORMS, SCRATCH, Plan, Primitive
+from quantwire_kernels.plan import NORMS, Plan, Primitive
 from quantwire_protocol.call import Call
 from quantwire_protocol.dtypes import INTEGERS, epsilon
 from quantwire_protocol.errors import QuantwireError, StartError, show
@@ -37,13 +37,13 @@ class MismatchError(Exception):
 
 def _rounds_after_a_sum(plan: Plan) -> bool:
     """Whether a value that a sum in another order moved across a rounding boundary is then worked on further."""
-    has_summed = False
+    has_summed, scratch = False, {own.buffer.space for own in plan.own if own.is_scratch}
     for pass_ in plan.passes:
         for primitive, _, _, dtype in pass_.code:
             has_summed |= primitive in NORMS
             if has_summed and primitive is Primitive.CAST and dtype != "float64":
                 return True
-        if has_summed and pass_.sink and pass_.sink.space == SCRATCH and pass_.sink.dtype != pass_.work:
+        if has_summed and pass_.sink and pass_.sink.space in scratch and pass_.sink.dtype != pass_.work:
             return True
     return False
 
@@ -63,7 +63,7 @@ def _agree(found: Tensor, expected: Tensor, plan: Plan) -> bool:
 
 def compare(engine: Engine, reference: Engine, label: str, call: Call) -> None:
     """Bit for bit or, if the call has a sum in it, every value within a rounding."""
-    plan = engine.plan(call).prepared[0].plan
+    plan = engine.plan(call).prepared[0].program.plan
     (expected,) = reference.run(call)
     try:
         (outputs,) = engine.run(call)

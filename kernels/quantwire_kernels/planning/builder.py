@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 from quantwire_kernels.plan import (
     FIRST_INPUT,
-    FURTHER,
     MAIN,
-    SCRATCH,
     Buffer,
     Instruction,
+    Number,
     Output,
+    OwnSpace,
     Pass,
     Plan,
     Primitive,
     ValueRule,
-    padded,
 )
+from quantwire_kernels.sizes import Size, is_never_above
+from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.tensor import MAIN_OUTPUT, Shape, Spec
 
 
@@ -36,49 +37,71 @@ class Input(NamedTuple):
 
     @property
     def buffer(self) -> Buffer:
-        return Buffer(FIRST_INPUT + self.position, 0, self.dtype, prod(self.shape))
+        return Buffer(FIRST_INPUT + self.position, self.dtype, prod(self.shape))
 
     def __repr__(self) -> str:
         return "a tensor"
 
 
 class PlanBuilder:
-    def __init__(self, operand_dtypes: frozenset[str]) -> None:
+    def __init__(self, operand_dtypes: frozenset[str], inputs: int) -> None:
         self.operand_dtypes = operand_dtypes
         self.outputs: list[Output] = []
         self.passes: list[Pass] = []
         self.status: Buffer | None = None
         self.place = ""
         """What starts a message about the step that is being lowered."""
+        self.prefix = ""
+        """What starts the paths of its arguments."""
+        self._first_own = FIRST_INPUT + inputs
+        self._main: Buffer | None = None
+        self._own: dict[int, OwnSpace] = {}
+        self._numbers: list[Number] = []
         self._last_conversions: list[tuple[Buffer, Buffer]] = []
         self._rules: list[ValueRule] = []
         self._zeroed: list[Buffer] = []
-        self._sizes = {MAIN: 0, FURTHER: 0, SCRATCH: 0}
         self._spare: list[Buffer] = []
 
-    def allocate(self, dtype: str, length: int, space: int = SCRATCH, *, zeroed: bool = False) -> Buffer:
-        buffer = Buffer(space, padded(self._sizes[space]), dtype, length)
-        self._sizes[space] = buffer.stop
+    def allocate(self, dtype: str, length: Size, *, is_scratch: bool = True, zeroed: bool = False) -> Buffer:
+        buffer = Buffer(self._first_own + len(self._own), dtype, length)
+        self._own[buffer.space] = OwnSpace(buffer, is_scratch)
         if zeroed:
             self._zeroed.append(buffer)
         return buffer
 
-    def borrow(self, dtype: str, length: int) -> Buffer:
+    def borrow(self, dtype: str, length: Size) -> Buffer:
         """Scratch for x between two passes; however long a chain is, it takes turns with a few buffers."""
         for spare in self._spare:
-            if (buffer := Buffer(SCRATCH, spare.offset, dtype, length)).stop <= spare.stop:
+            if is_never_above(length * BITS[dtype], spare.length * BITS[spare.dtype]):
                 self._spare.remove(spare)
-                return buffer
+                return Buffer(spare.space, dtype, length)
         return self.allocate(dtype, length)
 
     def give_back(self, buffer: Buffer) -> None:
-        if buffer.space == SCRATCH:
-            self._spare.append(buffer)
+        if (own := self._own.get(buffer.space)) and own.is_scratch:
+            self._spare.append(own.buffer)
 
     def output(self, name: str, dtype: str, shape: Shape) -> Buffer:
-        buffer = self.allocate(dtype, prod(shape), MAIN if name == MAIN_OUTPUT else FURTHER)
-        self.outputs.append(Output(name, Spec(dtype, shape), buffer.space, slice(buffer.offset, buffer.stop)))
+        if name == MAIN_OUTPUT:
+            buffer = self._main = Buffer(MAIN, dtype, prod(shape))
+        else:
+            buffer = self.allocate(dtype, prod(shape), is_scratch=False)
+        self.outputs.append(Output(name, Spec(dtype, shape), buffer.space))
         return buffer
+
+    def argument(self, name: str, value: float, convert: Callable[[float], float]) -> Number:
+        """Other calls will bring other values. Beyond its sign, only `convert` may look at one."""
+        convert(value)
+        number = Number(self.prefix + name, value, convert)
+        self._numbers.append(number)
+        return number
+
+    def constant(self, value: float) -> int:
+        self._numbers.append(Number("", value, float))
+        return len(self._numbers) - 1
+
+    def index_of(self, number: Number | float) -> int:
+        return self._numbers.index(number) if isinstance(number, Number) else self.constant(number)
 
     def require(self, tensor: Input, rule: Callable[[str, Any, str], object], dtype: str) -> None:
         name = self.place + tensor.path.rpartition(".")[2]
@@ -95,16 +118,16 @@ class PlanBuilder:
 
     def fill(self, buffer: Buffer, value: float) -> None:
         zeros = self.allocate("int8", buffer.length, zeroed=True)
-        self.convert(zeros, buffer, (Instruction(Primitive.ADD, number=value),))
+        self.convert(zeros, buffer, (Instruction(Primitive.ADD, number=self.constant(value)),))
 
     def finish(self) -> Plan:
         for source, sink in self._last_conversions:
             self.convert(source, sink)
         return Plan(
             outputs=tuple(sorted(self.outputs, key=lambda output: output.space)),
-            main_bytes=self._sizes[MAIN],
-            further_bytes=padded(self._sizes[FURTHER]),
-            scratch_bytes=padded(self._sizes[SCRATCH]),
+            main=self._main,
+            own=tuple(self._own.values()),
+            numbers=tuple(self._numbers),
             zeroed=tuple(self._zeroed),
             passes=tuple(self.passes),
             rules=tuple(self._rules),

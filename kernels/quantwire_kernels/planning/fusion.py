@@ -15,6 +15,7 @@ from quantwire_kernels.plan import (
     RowTerm,
     next_power_of_two,
 )
+from quantwire_kernels.sizes import blocks_in
 from quantwire_protocol.tensor import WHOLE, Blocks, Shape
 
 
@@ -30,7 +31,7 @@ class Pending(NamedTuple):
 
     primitive: Primitive
     operands: tuple[Operand, ...] = ()
-    number: float = 0
+    number: int | None = None
     dtype: str = ""
     axis: int = 0
     """A norm's first axis."""
@@ -45,7 +46,7 @@ class View(NamedTuple):
 
 
 def block_counts(shape: Shape, blocks: Blocks) -> Shape:
-    return tuple(1 if block is WHOLE else -(-size // block) for size, block in zip(shape, blocks, strict=True))
+    return tuple(1 if block is WHOLE else blocks_in(size, block) for size, block in zip(shape, blocks, strict=True))
 
 
 def _run_length(shape: Shape, blocks: Blocks, split: int) -> int | Literal["row", "uneven"]:
@@ -80,14 +81,14 @@ def find_view(shape: Shape, pending: Sequence[Pending]) -> View | None:
         view = _view_at(shape, pending, norms[0]) if len(set(norms)) == 1 else None
         if view is None or (len(norms) == 1 and view.block == view.width):
             return view
-        padded = next_power_of_two(-(-view.width // view.block)) * next_power_of_two(view.block)
+        padded = next_power_of_two(blocks_in(view.width, view.block)) * next_power_of_two(view.block)
         return view if padded <= TILE_WIDTH else None
     if any(each.primitive in BLOCK_REDUCTIONS for each in pending):
         view = _view_at(shape, pending, len(shape) - 1)
         return view and view._replace(flat=len(shape) == 1)
     if all(block is WHOLE for each in pending for operand in each.operands for block in operand.blocks):
         return View(0, prod(shape), prod(shape), flat=True)
-    last = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
+    last = max((axis for axis, size in enumerate(shape) if size != 1), default=0)
     for split in range(min(1, last), last):
         if (view := _view_at(shape, pending, split)) and view.block == view.width:
             return view
@@ -99,13 +100,13 @@ def _row_terms(shape: Shape, blocks: Blocks, stride: int) -> tuple[RowTerm, ...]
     inner = 1
     for axis in reversed(range(len(shape))):
         size, block = shape[axis], blocks[axis]
-        if block is not WHOLE and (size > 1 or axis == 0):
+        if block is not WHOLE and (axis == 0 or size > 1):
             term = RowTerm(inner, size if axis else 0, block, stride)
             if terms and block == 1 and _continues(terms[-1], term):
                 previous = terms.pop()
                 term = previous._replace(size=previous.size * term.size)
             terms.append(term)
-            stride *= -(-size // block)
+            stride *= blocks_in(size, block)
         inner *= size
     return tuple(terms)
 

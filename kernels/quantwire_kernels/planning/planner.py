@@ -22,7 +22,7 @@ def make_plan(call: Call, operand_dtypes: frozenset[str] = BYTE_DTYPES) -> Plan:
     op = parse_op(call.op, call.arguments, inputs)
     if call.columns is not None:
         _require_rows_to_stand_alone(op, inputs, call.columns)
-    builder = PlanBuilder(operand_dtypes)
+    builder = PlanBuilder(operand_dtypes, len(inputs))
     x = Traced(builder, inputs["x"].buffer, inputs["x"].shape)
     x.is_column = inputs["x"].is_column
     lower_step(op, x)

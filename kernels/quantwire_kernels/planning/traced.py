@@ -2,11 +2,10 @@
 
 from math import prod
 
-import numpy as np
-
-from quantwire_kernels.plan import FURTHER, Access, Bands, Buffer, Instruction, Pass, Primitive
+from quantwire_kernels.plan import BLOCK_REDUCTIONS, Access, Bands, Buffer, Instruction, Number, Pass, Primitive
 from quantwire_kernels.planning.builder import PlanBuilder
 from quantwire_kernels.planning.fusion import Operand, Pending, View, find_view, instruction
+from quantwire_kernels.sizes import DependsOnRowsError, RowSize
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.errors import ArgumentError
 from quantwire_protocol.tensor import WHOLE, Shape, Spec
@@ -47,17 +46,9 @@ class Traced:
             self.relabelled[self.dtype] = spec.dtype
             self.dtype, self.shape = spec
 
-    def rounded(self, name: str, number: float) -> float:
-        """An argument as the work type holds it."""
-        with np.errstate(over="ignore"):
-            value = float(np.dtype(self.work).type(float(number)))
-        if not np.isfinite(value):
-            raise ArgumentError(f"{name} is {float(number)}; expected a number that is finite in {self.work}")
-        return value
-
-    def apply(self, primitive: Primitive, by: Operand | float) -> None:
+    def apply(self, primitive: Primitive, by: Operand | Number | float) -> None:
         if not isinstance(by, Operand):
-            self.emit(Pending(primitive, number=by))
+            self.emit(Pending(primitive, number=self.builder.index_of(by)))
             return
         if self.work == "float32" and by.buffer.dtype not in self.builder.operand_dtypes:
             widened = self.builder.convert(by.buffer, self.builder.allocate("float32", by.buffer.length))
@@ -71,7 +62,7 @@ class Traced:
         self.apply(Primitive.LOOKUP, Operand(table, (WHOLE,) * self.rank))
 
     def refuse_nan(self) -> None:
-        self.builder.status = self.builder.status or self.builder.allocate("int32", 1, FURTHER, zeroed=True)
+        self.builder.status = self.builder.status or self.builder.allocate("int32", 1, is_scratch=False, zeroed=True)
         self.emit(Pending(Primitive.FLAG_NAN, (Operand(self.builder.status, (WHOLE,) * self.rank),)))
 
     def cast(self, dtype: str) -> None:
@@ -85,7 +76,7 @@ class Traced:
         shape = (*self.shape[:axis], bands.per_period, *self.shape[axis + 1 : -1], 2 * self.shape[-1])
         pairs = self.builder.allocate(self.work, prod(shape))
         code = (Instruction(Primitive.COLUMN_BOUNDS, (Access(pairs),)),)
-        rows = self.size // width
+        rows = prod(self.shape[: axis + 1])
         self.builder.passes.append(Pass(self.materialize(), code, None, self.work, rows, width, width, bands=bands))
         return Traced(self.builder, pairs, shape, self.work)
 
@@ -114,6 +105,8 @@ class Traced:
             return
         view = self._view(pending)
         assert view is not None
+        if isinstance(view.width, RowSize) and not _takes_any_width(view, pending, sink):
+            raise DependsOnRowsError
         source, target = self._source, sink
         # A kernel cannot start a row or a block in the middle of a byte; float16 holds any 4-bit value.
         if self.work == "float32" and _splits_bytes(view):
@@ -128,7 +121,7 @@ class Traced:
             for each in pending
             if each.primitive is not Primitive.CAST or each.dtype != self.work
         )
-        rows = self.size // view.width
+        rows = prod(self._shape[: view.split])
         self.builder.passes.append(Pass(source, code, target, self.work, rows, view.width, view.block, view.flat))
         if target and sink and target is not sink:
             self.builder.convert(target, sink)
@@ -149,6 +142,12 @@ class Traced:
         return find_view(self._shape, [self._ranked(each) for each in pending])
 
 
+def _takes_any_width(view: View, pending: list[Pending], sink: Buffer | None) -> bool:
+    """Back ends choose their tiles by the width of a row, and by that of a block which they must hold."""
+    holds_it_all = sink and view.block == view.width and any(each.primitive in BLOCK_REDUCTIONS for each in pending)
+    return view.flat and not holds_it_all
+
+
 def _splits_bytes(view: View) -> bool:
-    odd_rows = view.width % 2 and not view.flat
+    odd_rows = not view.flat and view.width % 2
     return bool(odd_rows or (view.block != view.width and view.block % 2))

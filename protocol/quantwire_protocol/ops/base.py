@@ -47,7 +47,8 @@ class Op(BaseModel):
     example: ClassVar[dict[str, Any]]
     tensor_arguments: ClassVar[tuple[str, ...]] = ()
     number_arguments: ClassVar[tuple[str, ...]] = ()
-    """The numbers for which a tensor of one element will do."""
+    takes_tensors_for_numbers: ClassVar[bool] = True
+    """Whether a tensor of one element will do for each of those."""
     outputs: ClassVar[Mapping[str, Combine]] = by_rows(MAIN_OUTPUT)
     """All that it may return, in order."""
     decodes: ClassVar[bool] = False

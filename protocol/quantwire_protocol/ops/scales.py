@@ -42,6 +42,8 @@ class Dequantize(FloatResult):
 
     op = "dequantize"
     example: ClassVar = {"x": {"dtype": "int8", "values": [[-128, 0, 127]]}, "scale": 127}
+    number_arguments = ("scale", "shift")
+    takes_tensors_for_numbers = False
 
     scale: Number | None = None
     shift: Number = 0

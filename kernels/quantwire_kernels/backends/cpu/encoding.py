@@ -5,7 +5,6 @@ store, or a reduction of the rows that the load points to, followed by a record 
 """
 
 from enum import IntEnum, auto
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, assert_never
 
@@ -13,7 +12,8 @@ import numpy as np
 
 from quantwire_kernels.backends.cpu.machine import LANES, SLOT, Opcode
 from quantwire_kernels.backends.cpu.reductions import Reduction
-from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, Access, Buffer, Instruction, Pass, Primitive, RowTerm
+from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, Access, Buffer, Grid, Instruction, Pass, Primitive, RowTerm
+from quantwire_kernels.sizes import MANY_ROWS
 from quantwire_protocol.dtypes import BITS, LIMITS
 
 TILE = 2048
@@ -23,12 +23,6 @@ PIECE = 16384
 SPARE = 2 * TILE + 256
 """Room for a copy of a tile of short rows."""
 STAGE_BYTES = 8 * LANES
-LEAST_SHARE, MOST_SHARE, SHARES = 64 << 10, 256 << 10, 16
-"""The elements that a thread takes at a time. Long shares keep the prefetcher going; many let threads end together."""
-PREFETCH_FROM_BYTES = 2 << 20
-"""The machine's branches leave the CPU little room to run ahead, so a source beyond the near caches is prefetched."""
-STREAM_FROM_BYTES = 12 << 20
-"""A result that the last-level cache could not hold beside its source is written past it."""
 _MAX_TERMS = 8
 
 
@@ -51,24 +45,28 @@ def _layout(integers: str, *others: Any) -> np.dtype[Any]:
 
 
 HEAD = _layout(
-    "rows width block band_rows band_period tile_rows tile_width piece tiles tiles_per_share "
-    "records buffers groups odd_nibble prefetches streams "
-    "staging_at stats_at spare_at held_at operands_at slots_at laid_out_at workspace_bytes"
+    "band_rows tile_rows tile_width piece records buffers groups source_bits sink_bits "
+    "staging_at stats_at spare_at held_at operands_at slots_at laid_out_at workspace_bytes "
+    "rows width block band_period tiles tiles_per_share odd_nibble prefetches streams"
 )
+"""From `rows` on, the kernel fills it in for each call."""
 RECORD = _layout(
-    "opcode number_opcode place space offset bits stride row_stride term_count buffer segment_length reduction",
+    "opcode number_opcode place space offset bits stride row_stride term_count buffer segment_length reduction number",
     ("terms", np.int64, (_MAX_TERMS, len(RowTerm._fields))),
-    ("number", np.float32),
     ("least", np.float32),
+    ("most", np.float32),
 )
-"""`row_stride` is set where the terms come to `row * row_stride`. `number_opcode` serves where one value does."""
+"""`row_stride` is set where the terms come to `row * row_stride`. `number_opcode` serves where one value does.
+
+`number` counts back from the end of a launch's words, where the plan's numbers lie in reverse.
+"""
 
 _Fields = dict[str, Any]
 _HELD_ROWS: _Fields = {"place": Place.HELD}
 
 
 def _at(buffer: Buffer, place: Place) -> _Fields:
-    return {"place": place, "space": buffer.space, "offset": buffer.offset}
+    return {"place": place, "space": buffer.space}
 
 
 def _transfer(verb: str, dtype: str, where: _Fields) -> _Fields:
@@ -111,10 +109,11 @@ class _Assembler:
                 self._load = _transfer("load", "float32", _HELD_ROWS)
             case Primitive.FIT:
                 least, most = LIMITS[dtype]
-                self._reduce(primitive, operands, number=most, least=least if operands[1:] else 0)
+                self._reduce(primitive, operands, most=most, least=least if operands[1:] else 0)
             case Primitive.EXTENT:
                 (low,) = operands
-                self._reduce(primitive, (low, low._replace(buffer=low.buffer._replace(offset=low.buffer.offset + 4))))
+                self._reduce(primitive, (low, low))
+                self.records[-1]["offset"] = 4
             case Primitive.COLUMN_BOUNDS:
                 self._reduce(primitive, operands)
             case _:
@@ -134,7 +133,7 @@ class _Assembler:
         self._run.append({**opcodes, "buffer": self.operand_buffers, **_indexed(instruction.operands[0])})
         self.operand_buffers += 1
 
-    def _reduce(self, primitive: Primitive, results: tuple[Access, ...], **numbers: float) -> None:
+    def _reduce(self, primitive: Primitive, results: tuple[Access, ...], **numbers: float | None) -> None:
         if self._run or self._load["opcode"] is not Opcode.LOAD_FLOAT32:
             self.store("float32", _HELD_ROWS)
             self._load = _transfer("load", "float32", _HELD_ROWS)
@@ -144,15 +143,15 @@ class _Assembler:
         self.records += [{**load, "segment_length": 1 + len(rest)}, *rest]
 
 
-def tile_shape(pass_: Pass) -> tuple[int, int]:
+def _tile_shape(pass_: Pass, grid: Grid) -> tuple[int, int]:
     """Several whole rows, or part of one. A reduction's rows and blocks are never cut."""
-    if pass_.width <= TILE // 2:
-        return min(TILE // pass_.width, pass_.rows), pass_.width
+    if grid.width <= TILE // 2:
+        return min(TILE // grid.width, grid.rows), grid.width
     if pass_.primitives & NORMS:
-        return 1, pass_.width
+        return 1, grid.width
     if pass_.primitives & BLOCK_REDUCTIONS:
-        return 1, min(pass_.width, pass_.block * max(1, 2 * TILE // pass_.block))
-    return 1, min(pass_.width, PIECE // 2 if pass_.bands else PIECE)
+        return 1, min(grid.width, grid.block * max(1, 2 * TILE // grid.block))
+    return 1, min(grid.width, PIECE // 2 if pass_.bands else PIECE)
 
 
 def _padded(elements: int) -> int:
@@ -181,44 +180,30 @@ class Encoded(NamedTuple):
 
 
 def encode(pass_: Pass) -> Encoded:
-    """A plan is costed and then loaded, so each pass comes twice. As a key, -0.0 would equal 0.0."""
-    return _encode(pass_, repr([instruction.number for instruction in pass_.code]))
-
-
-@lru_cache(maxsize=64)
-def _encode(pass_: Pass, _numbers: str) -> Encoded:
     assembler = _Assembler(pass_.source)
     for instruction in pass_.code:
         assembler.add(instruction)
     if pass_.sink:
         assembler.store(pass_.sink.dtype, _at(pass_.sink, Place.MEMORY))
-    records, bands, sink = assembler.records, pass_.bands, pass_.sink
-    tile_rows, tile_width = tile_shape(pass_)
-    elements, block = tile_rows * tile_width, min(pass_.block, pass_.width)
-    in_blocks = block < pass_.width and any(each["place"] is Place.PER_BLOCK and "opcode" in each for each in records)
-    share = min(max(pass_.rows * pass_.width // SHARES, LEAST_SHARE), MOST_SHARE)
+    records, grid = assembler.records, pass_.grid(MANY_ROWS)
+    tile_rows, tile_width = _tile_shape(pass_, grid)
+    elements, block = tile_rows * tile_width, min(grid.block, grid.width)
+    in_blocks = block < grid.width and any(each["place"] is Place.PER_BLOCK and "opcode" in each for each in records)
     head = {
-        "rows": pass_.rows,
-        "width": pass_.width,
-        "block": block,
-        "band_rows": min(bands.rows, bands.period) if bands else 0,
-        "band_period": bands.period if bands else 0,
+        "band_rows": grid.bands.rows if grid.bands else 0,
         "tile_rows": tile_rows,
         "tile_width": tile_width,
         "piece": _padded(min(elements, 2 * TILE if in_blocks else PIECE)),
-        "tiles": (bands.within(pass_.rows) if bands else -(-pass_.rows // tile_rows)) * -(-pass_.width // tile_width),
-        "tiles_per_share": max(1, share // (bands.rows * tile_width if bands else elements)),
         "records": len(records),
         "buffers": assembler.operand_buffers,
-        "groups": _padded(tile_width if bands else tile_rows * -(-tile_width // block)),
-        "prefetches": pass_.source.stop - pass_.source.offset >= PREFETCH_FROM_BYTES,
-        "streams": bool(sink and sink.stop - sink.offset >= STREAM_FROM_BYTES),
-        "odd_nibble": bool(sink and BITS[sink.dtype] == 4 and sink.length % 2),
+        "groups": _padded(tile_width if grid.bands else tile_rows * -(-tile_width // block)),
+        "source_bits": BITS[pass_.source.dtype],
+        "sink_bits": BITS[pass_.sink.dtype] if pass_.sink else 0,
     }
     holds_rows = pass_.primitives & NORMS or any(each["place"] is Place.HELD for each in records)
     head |= _workspace(head, _padded(elements) if holds_rows else 0)
     encoded = np.zeros(HEAD.itemsize + RECORD.itemsize * len(records), np.uint8)
-    encoded[: HEAD.itemsize].view(HEAD)[0] = tuple(head[name] for name in HEAD.names or ())
+    encoded[: HEAD.itemsize].view(HEAD)[0] = tuple(head.get(name, 0) for name in HEAD.names or ())
     for record, fields in zip(encoded[HEAD.itemsize :].view(RECORD), records, strict=True):
         for name, value in fields.items():
             record[name] = value

@@ -11,21 +11,52 @@ from numba import carray, njit, types
 from quantwire_kernels import plan
 from quantwire_kernels.backends.cpu.encoding import HEAD, RECORD
 from quantwire_kernels.backends.cpu.machine import SLOT
-from quantwire_kernels.backends.cpu.simd import add_atomically, address_of, finish_stores, pointer
+from quantwire_kernels.backends.cpu.simd import add_atomically, address_of, copy_bytes, finish_stores, inlined, pointer
 from quantwire_kernels.backends.cpu.tiles import Workspace, run_bands, run_tiles
 
 _HEAD_BYTES = HEAD.itemsize
-COUNTERS = (0, 0)
-"""These follow the addresses of a plan's spaces: the tiles taken, and the tiles done."""
+_LAUNCH = np.dtype([(name, np.int64) for name in ("taken", "done", "rows", "width", "block", "band_period")])
+_LAUNCH_WORDS = _LAUNCH.itemsize // 8
+LEAST_SHARE, MOST_SHARE, SHARES = 64 << 10, 256 << 10, 16
+"""The elements that a thread takes at a time. Long shares keep the prefetcher going; many let threads end together."""
+PREFETCH_FROM_BYTES = 2 << 20
+"""The machine's branches leave the CPU little room to run ahead, so a source beyond the near caches is prefetched."""
+STREAM_FROM_BYTES = 12 << 20
+"""A result that the last-level cache could not hold beside its source is written past it."""
+
+
+def launch_words(grid: plan.Grid, addresses: list[int], numbers: list[int]) -> Any:
+    """All that changes from call to call. The threads of one share its two counters of tiles."""
+    rows, width, block, bands = grid
+    return np.array([0, 0, rows, width, block, bands.period if bands else 0, *addresses, *numbers[::-1]])
+
+
+@inlined
+def _size(head: Any, rows: int, width: int, block: int, band_period: int) -> None:
+    head.rows, head.width, head.block, head.band_period = rows, width, min(block, width), band_period
+    head.tile_rows, head.tile_width = min(head.tile_rows, rows), min(head.tile_width, width)
+    head.band_rows = min(head.band_rows, band_period)
+    height, period = (head.band_rows, band_period) if band_period else (head.tile_rows, rows)
+    head.tiles = rows // period * ((period + height - 1) // height) * ((width + head.tile_width - 1) // head.tile_width)
+    share = min(max(rows * width // SHARES, LEAST_SHARE), MOST_SHARE)
+    head.tiles_per_share = max(1, share // (height * head.tile_width))
+    head.prefetches = rows * width * head.source_bits // 8 >= PREFETCH_FROM_BYTES
+    head.streams = rows * width * head.sink_bits // 8 >= STREAM_FROM_BYTES
+    head.odd_nibble = rows * width * head.sink_bits % 8
 
 
 def _entry_point(digest: str) -> Any:
-    def run_pass(encoded: Any, spaces: Any, patience: int) -> bool:
+    def run_pass(encoded: Any, words: Any, patience: int) -> bool:
         """Returns whether the whole pass is done, after checking on the other threads `patience` times."""
-        head = carray(pointer(address_of(encoded), HEAD), 1)[0]
+        size = carray(pointer(address_of(encoded), HEAD), 1)[0].workspace_bytes
+        memory = np.empty(_HEAD_BYTES + 64 + size, np.uint8)
+        copy_bytes(address_of(memory), address_of(encoded), _HEAD_BYTES)
+        head = carray(pointer(address_of(memory), HEAD), 1)[0]
+        launch = carray(pointer(address_of(words), _LAUNCH), 1)[0]
+        _size(head, launch.rows, launch.width, launch.block, launch.band_period)
         records = carray(pointer(address_of(encoded) + _HEAD_BYTES, RECORD), head.records)
-        memory = np.empty(64 + head.workspace_bytes, np.uint8)
-        base = (address_of(memory) + 63) & -64
+        spaces = words[_LAUNCH_WORDS:]
+        base = (address_of(memory) + _HEAD_BYTES + 63) & -64
         workspace = Workspace(
             base + head.staging_at, base + head.spare_at, base + head.held_at, base + head.operands_at
         )
@@ -33,7 +64,7 @@ def _entry_point(digest: str) -> Any:
         slots = carray(pointer(base + head.slots_at, SLOT), head.records)
         laid_out = carray(pointer(base + head.laid_out_at, np.int64), head.buffers)
         laid_out[:] = -1
-        taken = address_of(spaces) + 8 * (len(spaces) - 2)
+        taken = address_of(words)
         mine = 0
         while True:
             start = add_atomically(taken, head.tiles_per_share)
@@ -46,11 +77,12 @@ def _entry_point(digest: str) -> Any:
                 run_tiles(head, records, slots, spaces, workspace, stats, laid_out, start, stop)
             mine += stop - start
         finish_stores()
+        tiles = head.tiles
         memory[0] = len(digest)  # A use of each: Numba frees an array at its last, and keys on what is used.
         done = add_atomically(taken + 8, mine) + mine
-        while done < head.tiles and patience:
+        while done < tiles and patience:
             done, patience = add_atomically(taken + 8, 0), patience - 1
-        return bool(done == head.tiles)
+        return bool(done == tiles)
 
     return run_pass
 

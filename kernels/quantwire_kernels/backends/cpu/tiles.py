@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantwire_kernels.backends.cpu import columns, encoding, machine, reductions, short_rows
-from quantwire_kernels.backends.cpu.encoding import RECORD, STAGE_BYTES, Place
+from quantwire_kernels.backends.cpu.encoding import STAGE_BYTES, Place
 from quantwire_kernels.backends.cpu.machine import LANES, Hints
 from quantwire_kernels.backends.cpu.reductions import SHORT, Reduction
 from quantwire_kernels.backends.cpu.simd import (
@@ -18,8 +18,6 @@ from quantwire_kernels.backends.cpu.simd import (
     store,
 )
 
-_RECORD_BYTES = RECORD.itemsize
-_NUMBER_OFFSET = RECORD.fields["number"][1]  # type: ignore[index]
 _PREFETCH_ELEMENTS = 2048
 
 
@@ -132,7 +130,12 @@ def _address(record: Any, spaces: Any, workspace: Any, first: int, done: int) ->
     """Where a load or a store is, `done` elements into a tile that starts at element `first`."""
     if record.place == Place.HELD:
         return workspace.held + 4 * done  # type: ignore[no-any-return]
-    return spaces[record.space] + record.offset + ((first + done) * record.bits >> 3)  # type: ignore[no-any-return]
+    return spaces[record.space] + ((first + done) * record.bits >> 3)  # type: ignore[no-any-return]
+
+
+@inlined
+def _number_address(record: Any, spaces: Any) -> int:
+    return address_of(spaces) + 8 * (len(spaces) - 1 - record.number)  # type: ignore[no-any-return]
 
 
 @compiled
@@ -156,12 +159,12 @@ def _stream(
             elif record.place == Place.STAGING:
                 slot.address = workspace.staging
             elif record.place == Place.NUMBER:
-                slot.address = address_of(records) + index * _RECORD_BYTES + _NUMBER_OFFSET
+                slot.address = _number_address(record, spaces)
             elif record.place == Place.FIXED:
-                slot.address = spaces[record.space] + record.offset
+                slot.address = spaces[record.space]
             else:
                 target = workspace.operands + 4 * head.piece * record.buffer
-                _bind_operand(record, slot, spaces[record.space] + record.offset, target, piece, head.block, laid_out)
+                _bind_operand(record, slot, spaces[record.space], target, piece, head.block, laid_out)
         # The first run prefetches its own input; after a reduction, the last run prefetches the next tile.
         is_last = records[stop - 1].place == Place.MEMORY
         hints = Hints(
@@ -186,8 +189,8 @@ def _scatter(result: Any, target: int, values: Any, tile: Any, first: int, per_r
 
 
 @inlined
-def _normalize(load: Any, rows: int, workspace: Any, tile: Any, stats: Any) -> None:
-    kind, epsilon = load.reduction, np.float64(load.number)
+def _normalize(load: Any, rows: int, spaces: Any, workspace: Any, tile: Any, stats: Any) -> None:
+    kind, epsilon = load.reduction, np.float64(pointer(_number_address(load, spaces), np.float32)[0])
     if tile.width < SHORT:
         short_rows.normalize(kind, rows, workspace.held, workspace.spare, tile.rows, tile.width, epsilon, stats)
         return
@@ -215,9 +218,9 @@ def _reduce(head: Any, records: Any, start: int, spaces: Any, workspace: Any, ti
             reductions.extents(rows, tile.rows, tile.width, head.block, symmetric, stats.view(np.uint32))
         if load.reduction == Reduction.FIT:
             lows = address_of(stats)
-            reductions.fit(lows, lows + 4 * head.groups, count, load.least, load.number)
+            reductions.fit(lows, lows + 4 * head.groups, count, load.least, load.most)
     else:
-        _normalize(load, rows, workspace, tile, stats)
+        _normalize(load, rows, spaces, workspace, tile, stats)
     for which in range(results):
         result = records[start + 1 + which]
         _scatter(result, spaces[result.space] + result.offset, stats[which], tile, first, per_row)
@@ -257,7 +260,7 @@ def run_bands(
         for row in range(top, bottom, head.tile_rows):
             tile = Tile(row, min(head.tile_rows, bottom - row), column, width, (head.rows - row) * head.width - column)
             _run_tile(head, records, slots, spaces, workspace, tile, stats, laid_out)
-        columns.store_pairs(stats, width, spaces[result.space] + result.offset + 8 * (band * head.width + column))
+        columns.store_pairs(stats, width, spaces[result.space] + 8 * (band * head.width + column))
 
 
 @compiled

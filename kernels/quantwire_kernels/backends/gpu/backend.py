@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,18 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from quantwire_kernels.backends.base import MAY_BLOCK_NANOSECONDS, reference_bytes
+from quantwire_kernels.backends.base import MAY_BLOCK_NANOSECONDS
 from quantwire_kernels.backends.gpu.kernel import fused
-from quantwire_kernels.backends.gpu.variant import Specialisation, Variant, specialise
-from quantwire_kernels.backends.torch_device import Launcher, TorchBackend, reference_launcher
+from quantwire_kernels.backends.gpu.memory import Head
+from quantwire_kernels.backends.gpu.variant import Specialisation, Variant, coverage, specialise
+from quantwire_kernels.backends.torch_device import DeviceKernel, ReferenceKernel, TorchBackend
 from quantwire_kernels.backends.transfers import Region
-from quantwire_kernels.plan import Pass, Plan
+from quantwire_kernels.binding import Binding
+from quantwire_kernels.plan import Grid, Pass
 
 MAX_VARIANTS_ON_DEMAND = 256
 _LAUNCH_NANOSECONDS = 15_000
+_REMEMBERED_GRIDS = 8
 _OVERWRITING = threading.Lock()  # Triton's knobs are the whole process's.
 
 
@@ -59,7 +63,7 @@ def compile_kernel(specialisation: Specialisation, salt: str = "") -> Any:
     variant = specialisation.variant
     signature = {
         "addresses": ("i64",) * len(specialisation.buffers),
-        "words": ("i64",) * len(specialisation.words),
+        "words": ("i64",) * (len(Head._fields) + len(specialisation.numbers) + len(specialisation.words)),
         "first_program": "i32",
         "V": "constexpr",
     }
@@ -70,6 +74,42 @@ def compile_kernel(specialisation: Specialisation, salt: str = "") -> Any:
     )
 
 
+class TritonKernel(DeviceKernel):
+    def __init__(self, specialisation: Specialisation, backend: "TritonBackend") -> None:
+        self._specialisation, self._backend = specialisation, backend
+        self._variant = Constant(specialisation.variant)
+        self._coverage = lru_cache(_REMEMBERED_GRIDS)(partial(coverage, specialisation.variant))
+        self._compiled = backend.find(specialisation.variant)
+        self.is_ready = self._compiled is not None
+        if backend.is_interpreted:
+            self.run = np.errstate(all="ignore")(self.run)  # type: ignore[method-assign]
+
+    def compile(self) -> None:
+        self._compiled = self._compiled or self._backend.compiled(self._specialisation)
+
+    def working_bytes(self, grid: Grid) -> int:
+        return 0
+
+    def nanoseconds(self, grid: Grid) -> int:
+        return MAY_BLOCK_NANOSECONDS if self._backend.is_interpreted else _LAUNCH_NANOSECONDS + grid.rows * grid.width
+
+    def grain(self, grid: Grid) -> int:
+        return self._coverage(grid).stretch.elements
+
+    def overruns(self, grid: Grid) -> set[int]:
+        return {buffer.space for buffer in self._specialisation.buffers if self._coverage(grid).overruns}
+
+    def run(self, grid: Grid, binding: Binding, spaces: Sequence[Region], elements: slice | None = None) -> None:
+        _, buffers, numbers, words = self._specialisation
+        (head, stop, stretch, _), first = self._coverage(grid), 0
+        if elements:
+            first = elements.start // stretch.elements * stretch.programs
+            stop = -(-elements.stop // stretch.elements) * stretch.programs
+        addresses = tuple([spaces[buffer.space].address for buffer in buffers])
+        words = (*head, *[binding.words[number] for number in numbers], *words)
+        self._compiled[stop - first, 1, 1](addresses, words, first, self._variant)
+
+
 class TritonBackend(TorchBackend):
     """On `cpu`, with TRITON_INTERPRET=1, the same kernels run in Triton's interpreter."""
 
@@ -77,59 +117,29 @@ class TritonBackend(TorchBackend):
 
     def __init__(self, device: str) -> None:
         super().__init__(device)
-        self._is_interpreted = device == "cpu"
-        major, minor = (0, 0) if self._is_interpreted else torch.cuda.get_device_capability(self._device)
+        self.is_interpreted = device == "cpu"
+        major, minor = (0, 0) if self.is_interpreted else torch.cuda.get_device_capability(self._device)
         self.capability = 10 * major + minor
         self._kept_kernels: dict[Variant, Any] = {}
         self._on_demand: OrderedDict[Variant, Any] = OrderedDict()
         self._lock = threading.Lock()
 
-    def working_bytes(self, pass_: Pass) -> int:
-        return 0 if pass_.work == "float32" else reference_bytes(pass_)
-
-    def nanoseconds(self, pass_: Pass) -> int:
-        if pass_.work != "float32" or self._is_interpreted:
-            return MAY_BLOCK_NANOSECONDS
-        return _LAUNCH_NANOSECONDS + pass_.rows * pass_.width
-
-    def must_compile(self, plan: Plan) -> bool:
-        return any(
-            self._find(specialise(pass_, self.capability).variant) is None
-            for pass_ in plan.passes
-            if pass_.work == "float32"
-        )
-
-    def launcher(self, pass_: Pass) -> Launcher:
+    def kernel(self, pass_: Pass) -> DeviceKernel:
         if pass_.work != "float32":
-            return reference_launcher(pass_)
-        return self.launcher_of(specialise(pass_, self.capability))
+            return ReferenceKernel(pass_)
+        return TritonKernel(specialise(pass_, self.capability), self)
 
-    def launcher_of(self, specialisation: Specialisation) -> Launcher:
-        kernel, variant = self._kernel(specialisation), Constant(specialisation.variant)
-        _, programs, buffers, words, stretch, overrun = specialisation
-
-        def run(spaces: Sequence[Region], elements: slice | None = None) -> None:
-            first, stop = 0, programs
-            if elements:
-                first = elements.start // stretch.elements * stretch.programs
-                stop = -(-elements.stop // stretch.elements) * stretch.programs
-            addresses = tuple([spaces[buffer.space].address + buffer.offset for buffer in buffers])
-            kernel[stop - first, 1, 1](addresses, words, first, variant)
-
-        quiet_run = np.errstate(all="ignore")(run) if self._is_interpreted else run
-        return Launcher(quiet_run, stretch.elements, frozenset(buffer.space for buffer in overrun))
-
-    def _find(self, variant: Variant) -> Any:
+    def find(self, variant: Variant) -> Any:
         with self._lock:
             if variant in self._on_demand:
                 self._on_demand.move_to_end(variant)
             return self._kept_kernels.get(variant) or self._on_demand.get(variant)
 
-    def _kernel(self, specialisation: Specialisation) -> Any:
-        if (kernel := self._find(specialisation.variant)) is not None:
+    def compiled(self, specialisation: Specialisation) -> Any:
+        if (kernel := self.find(specialisation.variant)) is not None:
             return kernel
         is_kept = self.keeps_every_kernel
-        if self._is_interpreted:
+        if self.is_interpreted:
             kernel = fused
         else:
             kernel = self._from_cache(specialisation) if is_kept else self._uncached(specialisation)

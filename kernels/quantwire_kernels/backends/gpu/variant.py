@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple
 
-import numpy as np
-
 from quantwire_kernels.backends.gpu.casts import Format, format_of
 from quantwire_kernels.backends.gpu.memory import Head
 from quantwire_kernels.plan import (
@@ -17,11 +15,13 @@ from quantwire_kernels.plan import (
     TILE_WIDTH,
     Access,
     Buffer,
+    Grid,
     Instruction,
     Pass,
     Primitive,
     next_power_of_two,
 )
+from quantwire_kernels.sizes import MANY_ROWS
 from quantwire_protocol.dtypes import BITS
 
 _FLAT_MULTIPLE = 16
@@ -113,13 +113,22 @@ class Stretch(NamedTuple):
 
 
 class Specialisation(NamedTuple):
+    """A launch's words are its head, then these of the plan's numbers, then these words."""
+
     variant: Variant
-    programs: int
     buffers: tuple[Buffer, ...]
+    numbers: tuple[int, ...]
     words: tuple[int, ...]
+
+
+class Coverage(NamedTuple):
+    """How programs cover one call's elements."""
+
+    head: Head
+    programs: int
     stretch: Stretch
-    overrun: tuple[Buffer, ...]
-    """Those whose padding it reads or writes."""
+    overruns: bool
+    """Whether it reads or writes the padding of its buffers."""
 
 
 def _warps(elements: int) -> int:
@@ -133,7 +142,8 @@ def _fits_extents(pass_: Pass) -> bool:
 
 
 def choose_tiling(pass_: Pass) -> Tiling:
-    columns, blocks = max(next_power_of_two(pass_.block), 2), next_power_of_two(-(-pass_.width // pass_.block))
+    grid = pass_.grid(MANY_ROWS)
+    columns, blocks = max(next_power_of_two(grid.block), 2), next_power_of_two(-(-grid.width // grid.block))
     if pass_.primitives & NORMS and columns <= TILE_WIDTH:
         rows = max(1, 1024 // (blocks * columns))
         return Tiling(rows, blocks, columns, _warps(rows * blocks * columns))
@@ -155,16 +165,18 @@ def choose_tiling(pass_: Pass) -> Tiling:
 class _Arguments:
     """Numbers a pass's buffers and run-time values in the order in which the kernel finds them."""
 
-    def __init__(self, pass_: Pass, head: Head, align: int, capability: int) -> None:
+    def __init__(self, pass_: Pass, align: int, capability: int) -> None:
         self.buffers = [pass_.source, pass_.sink or pass_.source]
-        self.words = list(head)
+        self.numbers: list[int] = []
+        self.words: list[int] = []
+        self._first_word = len(Head._fields) + sum(each.number is not None for each in pass_.code)
         self._align = align
         self._capability = capability
         self._at_hand: dict[Buffer, str] = {}
 
     def _word(self, value: int) -> int:
         self.words.append(value)
-        return len(self.words) - 1
+        return self._first_word + len(self.words) - 1
 
     def _access(self, access: Access) -> StaticAccess:
         unit = self._align if access.per == "element" else 1
@@ -187,52 +199,60 @@ class _Arguments:
         if instruction.primitive is Primitive.FIT:
             buffers = [access.buffer for access in instruction.operands]
             self._at_hand = dict(zip(buffers, ("scale", "zero_point"), strict=False))
+        if instruction.number is not None:
+            self.numbers.append(instruction.number)
         return StaticInstruction(
             primitive=instruction.primitive.value,
-            number_word=self._word(int(np.float32(instruction.number).view(np.int32))),
+            number_word=len(Head._fields) + len(self.numbers) - 1,
             format=format_of(instruction.dtype or "float32", self._capability),
             operands=operands,
             sees_zero_padding=sees_zero_padding,
         )
 
 
+def _width_and_block(grid: Grid, *, flat: bool, blocked: bool) -> tuple[int, int]:
+    width = grid.width + -grid.width % _FLAT_MULTIPLE if flat else grid.width
+    return width, grid.block if blocked else width
+
+
 def specialise(pass_: Pass, capability: int, tiling: Tiling | None = None) -> Specialisation:
-    tiling, bands = tiling or choose_tiling(pass_), pass_.bands
+    tiling = tiling or choose_tiling(pass_)
     blocked = pass_.block != pass_.width or (pass_.flat and Primitive.EXTENT in pass_.primitives)
-    width = pass_.width + -pass_.width % _FLAT_MULTIPLE if pass_.flat else pass_.width
-    block = pass_.block if blocked else width
-    align = 1 if _fits_extents(pass_) else gcd(width, block, 16, tiling.columns)
-    chunked = not pass_.primitives & (NORMS | BLOCK_REDUCTIONS) and (pass_.flat or block > tiling.columns)
-    head = Head(
-        rows=pass_.rows,
-        width=width // align,
-        block=block // align,
-        block_tiles=-(-width // (block * tiling.blocks)),
-        chunks=-(-min(block, width) // tiling.columns) if chunked else 1,
-        flat_width=pass_.width,
-        band_rows=bands.rows if bands else 0,
-        band_period=bands.period if bands else 0,
-    )
-    arguments = _Arguments(pass_, head, align, capability)
+    width, block = _width_and_block(pass_.grid(MANY_ROWS), flat=pass_.flat, blocked=blocked)
+    align = 1 if _fits_extents(pass_) else gcd(width, block, _FLAT_MULTIPLE, tiling.columns)
+    arguments = _Arguments(pass_, align, capability)
     code = tuple(arguments.instruction(each, index == 0 and not pass_.flat) for index, each in enumerate(pass_.code))
-    ends = tuple(arguments.buffers[:2])
     variant = Variant(
         source=format_of(pass_.source.dtype, capability),
         sink=pass_.sink and format_of(pass_.sink.dtype, capability),
         code=code,
         **tiling._asdict(),
-        chunked=chunked,
+        chunked=not pass_.primitives & (NORMS | BLOCK_REDUCTIONS) and (pass_.flat or block > tiling.columns),
         blocked=blocked,
-        banded=bands is not None,
+        banded=pass_.bands is not None,
         flat=pass_.flat,
         align=align,
-        vector=128 // max(BITS[buffer.dtype] for buffer in ends),
+        vector=128 // max(BITS[buffer.dtype] for buffer in arguments.buffers[:2]),
         capability=capability,
     )
+    return Specialisation(variant, tuple(arguments.buffers), tuple(arguments.numbers), tuple(arguments.words))
+
+
+def coverage(variant: Variant, grid: Grid) -> Coverage:
+    (width, block), bands = _width_and_block(grid, flat=variant.flat, blocked=variant.blocked), grid.bands
+    head = Head(
+        rows=grid.rows,
+        width=width // variant.align,
+        block=block // variant.align,
+        block_tiles=-(-width // (block * variant.blocks)),
+        chunks=-(-min(block, width) // variant.columns) if variant.chunked else 1,
+        flat_width=grid.width,
+        band_rows=bands.rows if bands else 0,
+        band_period=bands.period if bands else 0,
+    )
     across = head.block_tiles * head.chunks
-    stretch = Stretch(across, tiling.rows * pass_.width)
-    if pass_.rows == 1 and chunked and not blocked:
-        stretch = Stretch(1, tiling.columns)
-    programs = (bands.within(pass_.rows) if bands else -(-pass_.rows // tiling.rows)) * across
-    overrun = tuple(arguments.buffers) if width != pass_.width else ()
-    return Specialisation(variant, programs, tuple(arguments.buffers), tuple(arguments.words), stretch, overrun)
+    stretch = Stretch(across, variant.rows * grid.width)
+    if grid.rows == 1 and variant.chunked and not variant.blocked:
+        stretch = Stretch(1, variant.columns)
+    programs = (bands.within(grid.rows) if bands else -(-grid.rows // variant.rows)) * across
+    return Coverage(head, programs, stretch, overruns=width != grid.width)

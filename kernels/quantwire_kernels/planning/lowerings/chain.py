@@ -10,7 +10,7 @@ from quantwire_protocol.errors import ArgumentError
 def _chain(op: ops.Chain, x: Traced) -> None:
     steps = _with_chain_dtypes(op)
     for index, step in enumerate(steps):
-        x.builder.place = f"step {index} ({step.op}): "
+        x.builder.place, x.builder.prefix = f"step {index} ({step.op}): ", f"steps.{index}."
         try:
             lower_step(step, x)
             if x.builder.outputs and index < len(steps) - 1:

@@ -3,7 +3,7 @@
 from math import nan
 
 from quantwire_kernels.plan import Primitive
-from quantwire_kernels.planning import arguments
+from quantwire_kernels.planning import arguments, numbers
 from quantwire_kernels.planning.fusion import Operand, Pending
 from quantwire_kernels.planning.lowerings.base import begin_floats, lower, work_for
 from quantwire_kernels.planning.traced import Traced
@@ -12,7 +12,7 @@ from quantwire_protocol.tensor import WHOLE
 
 
 def _normalize(norm: Primitive, axis: int, epsilon: float, x: Traced, stats: tuple[Operand, ...] = ()) -> None:
-    x.emit(Pending(norm, stats, x.rounded("epsilon", epsilon), axis=axis))
+    x.emit(Pending(norm, stats, x.builder.index_of(numbers.real("epsilon", epsilon, x)), axis=axis))
 
 
 @lower.register

@@ -1,13 +1,15 @@
 """The ops that work with scales and zero points."""
 
+from functools import partial
 from math import prod
 
-from quantwire_kernels.plan import TILE_WIDTH, Primitive
-from quantwire_kernels.planning import arguments
+from quantwire_kernels.plan import TILE_WIDTH, Number, Primitive
+from quantwire_kernels.planning import arguments, numbers
 from quantwire_kernels.planning.builder import Input
 from quantwire_kernels.planning.fusion import Operand, Pending, block_counts
 from quantwire_kernels.planning.lowerings.base import lower, work_for
 from quantwire_kernels.planning.traced import Traced
+from quantwire_kernels.sizes import blocks_in
 from quantwire_protocol import ops
 from quantwire_protocol.dtypes import BITS, FLOATS, INTEGERS, LIMITS, MINIFLOATS, QUANTIZED, is_unsigned
 from quantwire_protocol.errors import ArgumentError
@@ -22,9 +24,9 @@ def _begin_quantizing(x: Traced) -> None:
     x.work_in(work_for(x.dtype))
 
 
-def _quantize(x: Traced, scale: Operand | float, zero_point: Operand | float, dtype: str) -> None:
+def _quantize(x: Traced, scale: Operand | Number, zero_point: Operand | Number | None, dtype: str) -> None:
     x.apply(Primitive.DIV, scale)
-    if zero_point != 0:
+    if zero_point:
         x.emit(Pending(Primitive.RINT))
         x.apply(Primitive.ADD, zero_point)
     x.cast(dtype)
@@ -48,10 +50,9 @@ def _scale_tensor(op: ops.Linear, x: Traced, scale_dtype: str | None = None) -> 
     return scale._replace(dtype=dtype, shape=shape)
 
 
-def _zero_point(op: ops.Linear, x: Traced, dtype: str) -> Operand | float:
+def _zero_point(op: ops.Linear, x: Traced, dtype: str) -> Operand | Number | None:
     if op.zero_point is None or isinstance(op.zero_point, int | float):
-        arguments.require_zero_point("zero_point", op.zero_point or 0, dtype)
-        return op.zero_point or 0
+        return numbers.zero_point(op.zero_point, dtype, x) if op.zero_point else None
     tensor = arguments.require_tensor("zero_point", op.zero_point)
     # Plain JSON lists are float32, and formats without 4-bit types hold such zero points in 8 bits.
     if tensor.dtype not in (dtype, *FLOATS, *(("int8", "uint8") if BITS[dtype] == 4 else ())):
@@ -61,7 +62,7 @@ def _zero_point(op: ops.Linear, x: Traced, dtype: str) -> Operand | float:
     if tensor.dtype != dtype or dtype in MINIFLOATS:
         x.builder.require(tensor, arguments.require_zero_point, dtype)
     operand = arguments.linear("zero_point", tensor, op, x)
-    return 0 if dtype in MINIFLOATS else operand
+    return None if dtype in MINIFLOATS else operand
 
 
 @lower.register
@@ -69,16 +70,24 @@ def _quantize_linear(op: ops.QuantizeLinear, x: Traced) -> None:
     _begin_quantizing(x)
     implied = getattr(op.zero_point, "dtype", None)
     dtype = op.dtype or (implied if implied in QUANTIZED else "int8")
-    scale: Operand | float
+    scale: Operand | Number
     if tensor := _scale_tensor(op, x):
         x.builder.require(tensor, arguments.require_divisor, x.work)
         scale = arguments.linear("scale", tensor, op, x)
     else:
-        arguments.require_divisor("scale", op.scale, x.work)
-        scale = x.rounded("scale", op.scale)
+        scale = numbers.divisor("scale", op.scale, x)
     if not dtype.startswith("float8"):
         x.refuse_nan()
     _quantize(x, scale, _zero_point(op, x, dtype), dtype)
+
+
+def _refuse_narrow_zero_point(dtype: str, zero_point: float) -> float:
+    if zero_point <= LIMITS["uint4"][1]:
+        raise ArgumentError(
+            f"x is a {dtype} column, which with this zero_point may also be 4-bit values or floats whose tag "
+            f'Polars or pandas dropped; say which with x_dtype, such as "{dtype}"'
+        )
+    return zero_point
 
 
 @lower.register
@@ -90,17 +99,13 @@ def _dequantize_linear(op: ops.DequantizeLinear, x: Traced) -> None:
             f"x is {x.dtype}, which may be raw storage or offset codes; give x_dtype if it holds 4-bit values or "
             "narrow floats, and otherwise zero_point (0 if there is none)"
         )
-    fits_narrow_codes = isinstance(op.zero_point, int | float) and op.zero_point <= LIMITS["uint4"][1]
-    if x.is_column and x.dtype in ("uint8", "uint16") and fits_narrow_codes and op.x_dtype is None:
-        raise ArgumentError(
-            f"x is a {x.dtype} column, which with this zero_point may also be 4-bit values or floats whose tag "
-            f'Polars or pandas dropped; say which with x_dtype, such as "{x.dtype}"'
-        )
+    if x.is_column and x.dtype in ("uint8", "uint16") and op.x_dtype is None and isinstance(op.zero_point, int | float):
+        x.builder.argument("zero_point", op.zero_point, partial(_refuse_narrow_zero_point, x.dtype))
     x.work_in("float32")
     tensor = _scale_tensor(op, x, op.scale_dtype)
-    if (zero_point := _zero_point(op, x, x.dtype)) != 0:
+    if zero_point := _zero_point(op, x, x.dtype):
         x.apply(Primitive.SUB, zero_point)
-    x.apply(Primitive.MUL, arguments.linear("scale", tensor, op, x) if tensor else x.rounded("scale", op.scale))
+    x.apply(Primitive.MUL, arguments.linear("scale", tensor, op, x) if tensor else numbers.real("scale", op.scale, x))
     x.cast(op.out_dtype or (tensor.dtype if tensor and tensor.dtype in FLOATS else "float32"))
 
 
@@ -124,7 +129,7 @@ def _dynamic_quantize(op: ops.DynamicQuantize, x: Traced) -> None:
         _fit_to(*_merged_rows(x, blocks), fitted, op.dtype)
     else:
         x.emit(Pending(Primitive.FIT, fitted, dtype=op.dtype))
-    _quantize(x, scale, zero_point or 0, op.dtype)
+    _quantize(x, scale, zero_point, op.dtype)
 
 
 def _fit_to(summary: Traced, blocks: Blocks, fitted: tuple[Operand, ...], dtype: str) -> None:
@@ -135,7 +140,7 @@ def _fit_to(summary: Traced, blocks: Blocks, fitted: tuple[Operand, ...], dtype:
 
 def _extents(x: Traced) -> Traced:
     """A pair of values for each stretch of x, so that many threads can share the reading."""
-    pairs = x.builder.allocate(x.work, 2 * -(-x.size // TILE_WIDTH))
+    pairs = x.builder.allocate(x.work, 2 * blocks_in(x.size, TILE_WIDTH))
     flat = x.reshaped((x.size,))
     flat.emit(Pending(Primitive.EXTENT, (Operand(pairs, (TILE_WIDTH,)),)))
     flat.store(None)
@@ -147,7 +152,9 @@ def _merged_rows(x: Traced, blocks: Blocks) -> tuple[Traced, Blocks]:
     merged = x.reshaped(x.shape)
     for axis, block in enumerate(blocks[:-1]):
         size = x.shape[axis]
-        if block is WHOLE or block >= size > 4 * _BAND_ROWS:  # One long band would be one thread's work.
+        if block is WHOLE or (
+            block > 4 * _BAND_ROWS and block >= size > 4 * _BAND_ROWS
+        ):  # One long band would be one thread's work.
             merged = merged.bounds(axis, _BAND_ROWS) if size > 4 * _BAND_ROWS else merged
             merged = merged.bounds(axis, merged.shape[axis]) if size > 1 else merged
         elif block != 1:

@@ -1,9 +1,7 @@
 """The ops that multiply or divide."""
 
-from math import trunc
-
-from quantwire_kernels.plan import Primitive
-from quantwire_kernels.planning import arguments
+from quantwire_kernels.plan import Number, Primitive
+from quantwire_kernels.planning import arguments, numbers
 from quantwire_kernels.planning.lowerings.base import begin_floats, lower, refuse_bare_uint16
 from quantwire_kernels.planning.traced import Traced
 from quantwire_protocol import ops
@@ -11,7 +9,7 @@ from quantwire_protocol.dtypes import BITS, INTEGERS, LIMITS
 from quantwire_protocol.errors import ArgumentError
 
 
-def _scale_and_shift(op: ops.Scale, x: Traced, scale: float, bias: float) -> None:
+def _scale_and_shift(op: ops.Scale, x: Traced, scale: Number, bias: Number) -> None:
     in_order = [(Primitive.MUL, scale), (Primitive.ADD, bias)]
     for primitive, number in in_order if op.bias_after_scale else reversed(in_order):
         x.apply(primitive, number)
@@ -19,27 +17,36 @@ def _scale_and_shift(op: ops.Scale, x: Traced, scale: float, bias: float) -> Non
 
 @lower.register
 def _scale(op: ops.Scale, x: Traced) -> None:
-    scale, bias = op.scale, op.bias
-    if x.dtype in INTEGERS and op.truncate:
-        scale, bias = trunc(scale), trunc(bias)
     if x.dtype in INTEGERS and op.out_dtype is None:
-        _scale_integers(op, x, scale, bias)
+        _scale_integers(op, x)
         return
-    dtype = begin_floats(op, op.out_dtype, x)
-    _scale_and_shift(op, x, x.rounded("scale", scale), x.rounded("bias", bias))
+    truncates, dtype = x.dtype in INTEGERS and op.truncate, begin_floats(op, op.out_dtype, x)
+    _scale_and_shift(
+        op,
+        x,
+        numbers.real("scale", op.scale, x, truncates=truncates),
+        numbers.real("bias", op.bias, x, truncates=truncates),
+    )
     x.cast(dtype)
 
 
-def _scale_integers(op: ops.Scale, x: Traced, scale: float, bias: float) -> None:
+def _scale_integers(op: ops.Scale, x: Traced) -> None:
     refuse_bare_uint16(op, x)
-    if scale % 1 or bias % 1:
-        raise ArgumentError(
-            f"scale {scale} and bias {bias} must be whole for {x.dtype} x; "
-            "give a float out_dtype for the true product, or truncate=true to cast both toward zero"
-        )
-    x.work_in({"uint32": "int64", "uint16": "int32", "int4": "int8", "uint4": "int8"}.get(x.dtype, x.dtype))
+    dtype = x.dtype
+    x.work_in({"uint32": "int64", "uint16": "int32", "int4": "int8", "uint4": "int8"}.get(dtype, dtype))
     low, period = int(LIMITS[x.work][0]), 1 << BITS[x.work]
-    _scale_and_shift(op, x, *((int(number) - low) % period + low for number in (scale, bias)))
+
+    def wrapped(number: float) -> int:
+        if number % 1 and not op.truncate:
+            raise ArgumentError(
+                f"scale {op.scale} and bias {op.bias} must be whole for {dtype} x; "
+                "give a float out_dtype for the true product, or truncate=true to cast both toward zero"
+            )
+        return (int(number) - low) % period + low
+
+    _scale_and_shift(
+        op, x, x.builder.argument("scale", op.scale, wrapped), x.builder.argument("bias", op.bias, wrapped)
+    )
     x.cast(x.dtype)
 
 
@@ -60,8 +67,6 @@ def _dequantize(op: ops.Dequantize, x: Traced) -> None:
         raise ArgumentError(f"scale is missing; dequantize requires it for {x.dtype} x")
     x.work_in("float32")
     if op.shift:
-        x.apply(Primitive.SUB, x.rounded("shift", op.shift))
-    scale = 1 if op.scale is None else op.scale
-    arguments.require_divisor("scale", scale, x.work)
-    x.apply(Primitive.DIV, x.rounded("scale", scale))
+        x.apply(Primitive.SUB, numbers.real("shift", op.shift, x))
+    x.apply(Primitive.DIV, numbers.divisor("scale", 1 if op.scale is None else op.scale, x))
     x.cast(op.out_dtype or "float32")

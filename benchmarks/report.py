@@ -59,7 +59,6 @@ def server_tables():
     latency = [
         [label, *(figure(row["seconds"][name]["median"] * 1e3) for row in sizes)] for name, label in SERVERS.items()
     ]
-    batch = results["batch"]
     return {
         "headline": table(
             ["Against tuned NVIDIA Triton server", *names],
@@ -77,10 +76,15 @@ def server_tables():
             ["Time beside the SDK's binary call", *names],
             [[label, *(times(ratio(row, f"quantwire {name}")) for row in sizes)] for name, label in INTERFACES.items()],
         ),
-        "batch": f"256 tensors of `[1, 384]` take {figure(batch['batch']['median'] * 1e3)} ms as one batch. "
-        "Sent one by one, they take "
-        f"{times(batch['calls']['median'] / batch['batch']['median'])} as long.",
     }
+
+
+def ways_in_table():
+    rows = [
+        [row["label"], row["beside"], figure(row["seconds"]["way"]["median"] * 1e3), times(ratio(row, "way", "plain"))]
+        for row in load("ways_in")["rows"]
+    ]
+    return {"ways in": table(["Call", "Beside", "ms", "Takes"], rows)}
 
 
 def kernel_tables():
@@ -221,7 +225,7 @@ def chart():
 
 
 def main():
-    tables = server_tables() | kernel_tables() | sweep_tables() | load_tables() | local_tables()
+    tables = server_tables() | ways_in_table() | kernel_tables() | sweep_tables() | load_tables() | local_tables()
     for page in (ROOT / "README.md", ROOT / "docs" / "performance.md"):
         marked = r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)"
         page.write_text(

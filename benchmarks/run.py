@@ -4,5 +4,8 @@ import subprocess
 import sys
 
 if __name__ == "__main__":
-    for name in [*(sys.argv[1:] or ["servers", "local", "card", "kernels", "sweep", "files", "soak"]), "report"]:
+    for name in [
+        *(sys.argv[1:] or ["servers", "ways_in", "local", "card", "kernels", "sweep", "files", "soak"]),
+        "report",
+    ]:
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

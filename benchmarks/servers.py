@@ -124,17 +124,6 @@ def rates(ports, x, connections, rounds):
     return {name: statistics.median(run[name] for run in runs) for name in requests}
 
 
-def batching(url):
-    client, items = Client(url), [{"x": random_array("float32", (1, 384), seed)} for seed in range(256)]
-    return interleaved(
-        {
-            "batch": lambda: client.batch("layer_norm", items),
-            "calls": lambda: [client.layer_norm(**item) for item in items],
-        },
-        seconds=0.2,
-    )
-
-
 def main(flags=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -150,9 +139,7 @@ def main(flags=None):
             sizes.append({"size": size, "seconds": seconds, "calls_per_second": per_second})
             print(size, "ms:", {name: round(each["median"] * 1e3, 3) for name, each in seconds.items()})
             print(size, "calls/s:", per_second, flush=True)
-        batch = batching(ours.url)
-        print("batch of 256:", batch)
-    save("servers", {"sizes": sizes, "batch": batch})
+    save("servers", {"sizes": sizes})
 
 
 if __name__ == "__main__":

@@ -21,6 +21,11 @@ def is_torch(value: object) -> bool:
     return not isinstance(value, np.ndarray) and isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_plain(value: object) -> bool:
+    """Whether it is an array of NumPy's or torch's own class."""
+    return type(value) is np.ndarray or type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+
+
 @cache
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
@@ -82,6 +87,13 @@ def to_tensor(value: Any, card: str | None = None) -> Tensor:
     tensor = Tensor.from_numpy(value)
     Spec.parse(*tensor.spec)
     return tensor
+
+
+def spec_of(array: Any) -> Spec:
+    """Of a plain array, without touching its data."""
+    if is_torch(array) and array.layout is not sys.modules["torch"].strided:
+        raise ArgumentError(f"cannot send a {array.layout} tensor")
+    return Spec.parse(dtype_name(array.dtype), tuple(array.shape))
 
 
 def like(example: Any, tensor: Tensor) -> Any:

@@ -1,6 +1,6 @@
 """From a method's arguments to a call, and from its outputs to the caller's kind of array."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -49,18 +49,18 @@ def _plain_step(step: object) -> object:
 
 
 def refuse_reserved(arguments: Mapping[str, Any]) -> None:
-    if "batch" in arguments or "per_row" in arguments:
-        raise ArgumentError("batch and per_row are not arguments; use the batch and table methods")
+    if "batch" in arguments or "stacks" in arguments or "per_row" in arguments:
+        raise ArgumentError("batch, stacks and per_row are not arguments; use the batch and table methods")
 
 
-def _make_call(op: str, document: Arguments, card: str | None) -> Call:
+def make_call(op: str, document: Arguments, card: str | None) -> Call:
     return read_call(op, document, partial(arrays.to_tensor, card=card) if card else arrays.to_tensor)
 
 
 def run(transport: Transport, op: str, x: Any, arguments: Mapping[str, Any], out: Any) -> Flow[dict[str, Any]]:
     refuse_reserved(arguments)
     document, card, into = plain(op, {"x": x, **arguments}), transport.card(), None
-    x, call = document.get("x"), _make_call(op, document, card)
+    x, call = document.get("x"), make_call(op, document, card)
     if out is not None:
         arrays.require_writable(out)
         into = arrays.as_destination(out, list(call.tensors.values()), card)
@@ -80,21 +80,3 @@ def unpacked(transport: Transport, op: str, x: Any, arguments: Mapping[str, Any]
     """The one output, or a tuple of them."""
     first, *others = (yield from run(transport, op, x, arguments, out)).values()
     return (first, *others) if others else first
-
-
-def batch(
-    transport: Transport, op: str, items: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]
-) -> Flow[list[dict[str, Any]]]:
-    refuse_reserved(arguments)
-    shared, own = plain(op, arguments), []
-    for index, item in enumerate(items):
-        if not isinstance(item, dict) and not isinstance(item, Mapping):
-            raise ArgumentError(
-                f'batch item {index} is a {type(item).__name__}; expected a dict such as {{"x": array}}'
-            )
-        own.append(plain(op, item))
-    results = yield from transport.send(_make_call(op, {"batch": own, **shared}, transport.card()))
-    return [
-        {name: arrays.like(item.get("x", shared.get("x")), tensor) for name, tensor in outputs.items()}
-        for item, outputs in zip(own, results, strict=True)
-    ]

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Never, TypeVar
 
-from quantwire import calls
+from quantwire import batches, calls
 from quantwire.transports.base import Flow, Transport
 from quantwire_protocol.dtypes import DType, Float, Quantized
 from quantwire_protocol.ops import Op
@@ -37,7 +37,7 @@ class Methods(ABC, Generic[Result, Named, Batch]):
 
     def batch(self, op: str, items: Sequence[Mapping[str, Array]], **arguments: Any) -> Batch:
         """Many tensors in one call. Each item holds tensor arguments, and all share the rest."""
-        return self._drive(calls.batch(self.transport, op, items, arguments))  # type: ignore[no-any-return]
+        return self._drive(batches.run(self.transport, op, items, arguments))  # type: ignore[no-any-return]
 
     def table(self, op: str, table: Any, column: str | None = None, **arguments: Any) -> Result:
         """Runs an op on a column of a pyarrow, Polars, pandas or DuckDB table. Returns a pyarrow table."""

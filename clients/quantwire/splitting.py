@@ -1,10 +1,11 @@
 """Cuts a call along x's rows wherever that cannot change the result, and puts the pieces' outputs together.
 
-Arrays, tables and files all go this way. A call's tensors need only a `shape`, a `spec` and `rows`.
+Arrays, batches, tables and files all go this way. A call's tensors need only a `shape`, a `spec` and `rows`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from quantwire_protocol.call import Call, number_paths, parse_op, with_numbers
 from quantwire_protocol.errors import TooLargeError
 from quantwire_protocol.ops import OPS, Combine, by_rows
 from quantwire_protocol.ops.rows import RowRule, row_rule
-from quantwire_protocol.tensor import WHOLE, Tensor, Tensors
+from quantwire_protocol.tensor import WHOLE, Tensor, Tensors, end_to_end
+
+T = TypeVar("T")
 
 
 class Piece(NamedTuple):
@@ -32,30 +35,27 @@ def rule_for(transport: Transport, call: Call) -> Flow[RowRule]:
     return rule._replace(followers=rule.followers | dict.fromkeys(call.columns or (), 1))
 
 
-class Splitter:
+class Splitter(ABC, Generic[T]):
     """Safe across threads. It remembers how many rows proved too many."""
 
-    def __init__(self, call: Call, rule: RowRule, piece_bytes: int) -> None:
-        x = call.tensors["x"]
-        self._call, self._followers = call, {"x": 1, **rule.followers}
-        self.rows = x.shape[0] if x.shape else 1
-        # A tensor of the wrong length goes whole, to be refused.
-        fits = all(call.tensors[path].shape[:1] == (-(-self.rows // n),) for path, n in self._followers.items())
-        self._grain = WHOLE if rule.grain is WHOLE or not fits else 2 * rule.grain  # Whole bytes of 4 bits.
-        self._most_rows = self._whole_grains(piece_bytes * self.rows // max(x.spec.nbytes, 1))
+    def __init__(self, rows: int, grain: int | None, most: int) -> None:
+        self.rows, self._grain = rows, grain
+        self._most_rows = self._whole_grains(most)
+
+    @abstractmethod
+    def send_once(self, transport: Transport, span: range) -> Flow[T]: ...
 
     def spans(self, rows: range | None = None) -> list[range]:
         """At least one, even without rows."""
         rows, most = range(self.rows) if rows is None else rows, self._most_rows
         return [rows[start : start + most] for start in range(0, max(len(rows), 1), most)]
 
-    def send(self, transport: Transport, span: range) -> Flow[list[Piece]]:
+    def send(self, transport: Transport, span: range) -> Flow[list[T]]:
         if len(span) <= self._most_rows:
             try:
-                (outputs,) = yield from transport.send(self._cut(span))
-                return [Piece(len(span), outputs)]
+                return [(yield from self.send_once(transport, span))]
             except TooLargeError:
-                if (half := self._whole_grains(len(span) // 2)) >= len(span):
+                if (half := self._whole_grains(-(-len(span) // 2))) >= len(span):
                     raise
                 self._most_rows = min(self._most_rows, half)
         pieces = []
@@ -65,6 +65,22 @@ class Splitter:
 
     def _whole_grains(self, rows: int) -> int:
         return max(self.rows, 1) if self._grain is WHOLE else max(rows // self._grain, 1) * self._grain
+
+
+class RowSplitter(Splitter[Piece]):
+    def __init__(self, call: Call, rule: RowRule, piece_bytes: int, *, on_whole_bytes: bool = False) -> None:
+        """With `on_whole_bytes`, the bytes of 4-bit pieces can be read and written end to end."""
+        x = call.tensors["x"]
+        self._call, self._followers = call, {"x": 1, **rule.followers}
+        rows = x.shape[0] if x.shape else 1
+        # A tensor of the wrong length goes whole, to be refused.
+        fits = all(call.tensors[path].shape[:1] == (-(-rows // n),) for path, n in self._followers.items())
+        grain = WHOLE if rule.grain is WHOLE or not fits else rule.grain * (2 if on_whole_bytes else 1)
+        super().__init__(rows, grain, piece_bytes * rows // max(x.spec.nbytes, 1))
+
+    def send_once(self, transport: Transport, span: range) -> Flow[Piece]:
+        (outputs,) = yield from transport.send(self._cut(span))
+        return Piece(len(span), outputs)
 
     def _cut(self, span: range) -> Call:
         def part(path: str) -> range | None:
@@ -111,24 +127,25 @@ def in_order(pieces: Iterable[Piece], combines: Mapping[str, Combine]) -> Iterat
 
 
 def _end_to_end(parts: list[Tensor]) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Tensor(parts[0].dtype, shape, np.concatenate([part.data for part in parts]))
+    return end_to_end(parts, parts[0].shape and (sum(part.shape[0] for part in parts), *parts[0].shape[1:]))
 
 
-def send_whole(transport: Transport, call: Call, into: Tensor | None = None) -> Flow[Tensors]:
-    """The outputs of a call without items. If it is refused as too large, it goes in pieces."""
-    try:
-        (outputs,) = yield from transport.send(call, into)
-        return outputs
-    except TooLargeError:
-        if "x" not in call.tensors:
-            raise
-        rule = yield from rule_for(transport, call)
-        splitter = Splitter(call, rule, call.tensors["x"].spec.nbytes // 2)
-        if len(splitter.spans()) == 1:
-            raise
+def send_in_pieces(transport: Transport, call: Call, refusal: TooLargeError) -> Flow[Tensors]:
+    """The outputs of a call without items that has been refused as too large."""
+    if "x" not in call.tensors:
+        raise refusal
+    rule = yield from rule_for(transport, call)
+    splitter = RowSplitter(call, rule, -(-call.tensors["x"].spec.nbytes // 2))
+    if len(splitter.spans()) == 1:
+        raise refusal
     pieces = yield from splitter.send(transport, range(splitter.rows))
     parts = list(in_order(pieces, rule.outputs))
     return {name: _end_to_end([part[name] for part in parts if name in part]) for name in pieces[0].outputs}
+
+
+def send_whole(transport: Transport, call: Call, into: Tensor | None = None) -> Flow[Tensors]:
+    """The outputs of a call without items, in one piece if it fits."""
+    try:
+        return (yield from transport.send(call, into))[0]
+    except TooLargeError as refusal:
+        return (yield from send_in_pieces(transport, call, refusal))

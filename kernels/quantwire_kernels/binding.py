@@ -7,7 +7,7 @@ from typing import NamedTuple
 from quantwire_kernels.plan import MAIN, Plan, padded
 from quantwire_kernels.sizes import size_at
 from quantwire_protocol.errors import ArgumentError
-from quantwire_protocol.tensor import Bytes, Shape, Spec, Tensor, Tensors
+from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
 
 
 class Place(NamedTuple):
@@ -17,8 +17,9 @@ class Place(NamedTuple):
     span: slice
 
 
-def shape_at(shape: Shape, rows: int) -> Shape:
-    return shape and (size_at(shape[0], rows), *shape[1:])
+def spec_at(spec: Spec, rows: int) -> Spec:
+    dtype, shape = spec
+    return Spec(dtype, (size_at(shape[0], rows), *shape[1:])) if shape else spec
 
 
 class Binding:
@@ -39,10 +40,10 @@ class Binding:
         """`given` holds arguments by path, in place of those that the plan was made with."""
         self.plan, self.rows = plan, rows
         self.numbers = [convert(given.get(path, value)) for path, value, convert in plan.numbers]
-        self.words: list[int] = array("i", array("f", self.numbers).tobytes()).tolist()
+        self.words = array("i", array("f", self.numbers).tobytes())
         """The bits of each number as a float32."""
         self.grids = [pass_.grid(rows) for pass_ in plan.passes]
-        self.outputs = {name: Spec(dtype, shape_at(shape, rows)) for name, (dtype, shape), _ in plan.outputs}
+        self.outputs = {name: spec_at(spec, rows) for name, spec, _ in plan.outputs}
         self.main_bytes = plan.main.bytes_at(rows) if plan.main else 0
         self.further_bytes = self.scratch_bytes = 0
         self.places: dict[int, Place] = {}

@@ -124,7 +124,7 @@ class Instruction(NamedTuple):
 class Bands(NamedTuple):
     """Runs of `rows` rows, which start afresh every `period` rows. The last one of a period may be short."""
 
-    rows: int
+    rows: Size
     period: Size
 
     @property
@@ -162,7 +162,7 @@ class Pass(NamedTuple):
         return frozenset(instruction.primitive for instruction in self.code)
 
     def grid(self, rows: int) -> Grid:
-        bands = self.bands and Bands(self.bands.rows, size_at(self.bands.period, rows))
+        bands = self.bands and Bands(size_at(self.bands.rows, rows), size_at(self.bands.period, rows))
         return Grid(size_at(self.rows, rows), size_at(self.width, rows), size_at(self.block, rows), bands)
 
 

@@ -5,7 +5,7 @@ A call's tensors are kept apart from its other arguments, each under its path: `
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,20 +31,23 @@ class Call(NamedTuple):
     arguments: str
     """JSON."""
     tensors: Tensors
-    items: list[Tensors] | None = None
+    items: Sequence[Tensors] | None = None
     """For a batch, or a table's record batches: each one's own tensors. They share the rest."""
     columns: frozenset[str] | None = None
     """If x is part of a table, whose rows must not mix: the paths that hold a value for each row."""
+
+    @property
+    def is_batch(self) -> bool:
+        return self.items is not None and self.columns is None
 
     def each(self) -> list[Tensors]:
         """All the tensors of each item. A call without items is its own one item."""
         if self.items is None:
             return [self.tensors]
-        return [item | self.tensors for item in self.items] if self.tensors else self.items
+        return [item | self.tensors for item in self.items] if self.tensors else list(self.items)
 
     def blame(self, error: QuantwireError, index: int) -> QuantwireError:
-        is_batch = self.items is not None and self.columns is None
-        return error.within(f"batch item {index}") if is_batch else error
+        return error.within(f"batch item {index}") if self.is_batch else error
 
 
 def signature_of(tensors: Tensors) -> Signature:
@@ -83,7 +86,7 @@ def separate(op: str, arguments: Arguments, convert: Callable[[Any], T]) -> dict
             if isinstance(value, str):
                 if name not in OPS or key not in OPS[name].tensor_arguments:
                     continue
-            elif type(value) in _NUMBERS or key in _STRUCTURES or not is_tensor(value):
+            elif type(value) in _NUMBERS or key in _STRUCTURES or not (type(value) is dict or is_tensor(value)):
                 continue
             try:
                 found[f"{prefix}{key}"] = convert(level.pop(key))
@@ -94,6 +97,8 @@ def separate(op: str, arguments: Arguments, convert: Callable[[Any], T]) -> dict
 
 def combine(op: str, arguments: Arguments, tensors: Mapping[str, Any]) -> Arguments:
     """Undoes `separate`: puts each tensor at its path in `arguments`."""
+    if "steps" not in arguments and arguments.keys().isdisjoint(tensors):
+        return arguments | dict(tensors)
     levels = {prefix: level for prefix, _, level in _levels(op, arguments)}
     for path, tensor in tensors.items():
         prefix, dot, key = path.rpartition(".")
@@ -112,7 +117,7 @@ def _plain(value: object) -> object:
 
 def freeze(arguments: Any) -> str:
     try:
-        return to_json(arguments, fallback=_plain).decode()
+        return "{}" if type(arguments) is dict and not arguments else to_json(arguments, fallback=_plain).decode()
     except ValueError as error:
         raise ArgumentError(f"cannot send these arguments: {error}") from None
 
@@ -123,6 +128,8 @@ def thaw(arguments: str) -> Any:
 
 def without_numbers(op: str, arguments: str) -> tuple[str, dict[str, float]]:
     """The arguments with only the sign of each number that arithmetic uses, and those numbers by path."""
+    if arguments == "{}":
+        return arguments, {}
     document, numbers = thaw(arguments), {}
     for prefix, name, level in _levels(op, document):
         for key in (*OPS[name].number_arguments, *OPS[name].tensor_arguments) if name in OPS else ():

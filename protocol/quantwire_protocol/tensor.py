@@ -1,5 +1,6 @@
 """A tensor as it travels: a dtype, a shape and row-major little-endian bytes."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, Final, NamedTuple
 
@@ -30,14 +31,17 @@ class Spec(NamedTuple):
     shape: Shape
 
     @classmethod
-    def parse(cls, dtype: object, shape: object) -> "Spec":
+    def parse(cls, dtype: object, shape: Any) -> "Spec":
         if not isinstance(dtype, str) or dtype not in BITS:
             raise MalformedError(f"unknown dtype {show(dtype)}; expected one of {', '.join(DTYPES)}")
-        if not isinstance(shape, list | tuple) or any(type(size) is not int or size < 0 for size in shape):
-            raise MalformedError(f"shape is {show(shape)}; expected a list of integers, none negative")
+        elements = 1
+        for size in shape if isinstance(shape, (list, tuple)) else [None]:
+            if type(size) is not int or size < 0:
+                raise MalformedError(f"shape is {show(shape)}; expected a list of integers, none negative")
+            elements *= (size or 1) if elements <= MAX_ELEMENTS else 1
         if len(shape) > MAX_RANK:
             raise MalformedError(f"shape has rank {len(shape)}; expected at most {MAX_RANK}")
-        if prod(size or 1 for size in shape) > MAX_ELEMENTS:
+        if elements > MAX_ELEMENTS:
             raise MalformedError(f"shape {show(shape)} overflows; expected at most 2**56 elements")
         return cls(dtype, tuple(shape))
 
@@ -121,10 +125,14 @@ class Tensor(NamedTuple):
         return self if isinstance(data, np.ndarray) else self._replace(data=data.cpu().numpy())
 
     def rows(self, span: range | None = None) -> "Tensor":
-        """Shares the tensor's memory. A span of 4-bit rows must start on a whole byte."""
+        """Shares the tensor's memory, unless the span starts or ends within a byte."""
         if span is None:
             return self
         spec, place = self.spec.rows(span)
+        if BITS[self.dtype] == 4 and prod(self.shape[1:]) % 2 and (span.start % 2 or span.stop % 2):
+            first = span.start * prod(self.shape[1:])
+            around = Tensor(self.dtype, (first % 2 + prod(spec.shape),), self.data[first // 2 : place.stop])
+            return Tensor.from_numpy(around.on_host().to_numpy()[first % 2 :].reshape(spec.shape))
         return Tensor(*spec, self.data[place])
 
     def to_numpy(self) -> NDArray[Any]:
@@ -146,3 +154,12 @@ class Tensor(NamedTuple):
 
 
 Tensors = dict[str, Tensor]
+
+
+def end_to_end(tensors: Sequence[Tensor], shape: Shape) -> Tensor:
+    """The elements of them all, in this shape."""
+    if len(tensors) == 1:
+        return tensors[0]._replace(shape=shape)
+    if BITS[tensors[0].dtype] == 4 and any(prod(tensor.shape) % 2 for tensor in tensors):
+        return Tensor.from_numpy(np.concatenate([each.to_numpy() for each in tensors], axis=None).reshape(shape))
+    return Tensor(tensors[0].dtype, shape, np.concatenate([tensor.data for tensor in tensors]))

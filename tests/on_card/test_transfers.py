@@ -78,6 +78,14 @@ def test_a_large_batch_goes_in_groups_and_what_it_shares_goes_once(engine, small
     assert_same_results(engine.run(call), whole)
 
 
+@pytest.mark.parametrize(("arguments", "launches"), [({}, 1), ({"dtype": "uint8"}, 2)])
+def test_a_thousand_like_items_take_one_of_each(engine, arguments, launches):
+    items = [make_call("", x=values("float32", (1 + seed % 3, 48), seed)).tensors for seed in range(1000)]
+    with panel.counting() as counted:
+        engine.run(make_call("dynamic_quantize", **arguments)._replace(items=items))
+    assert [counted[name] for name in ("uploads", "launches", "downloads")] == [1, launches, 1]
+
+
 def test_abandoned_work_ends_before_its_buffers_are_used_again(engine, small_pieces):
     small_pieces()
     call = make_call("scale", x=values("float32", 50_000), scale=2)

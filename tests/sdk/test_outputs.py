@@ -34,7 +34,7 @@ def qw():
     @lower.register
     def _(op: RowStats, x):
         stats = tuple(Operand(x.builder.output(name, "float32", x.shape[:1]), (1, WHOLE)) for name in op.outputs)
-        x.emit(Pending(Primitive.CENTER, stats, axis=1))
+        x.emit(Pending(Primitive.CENTER, stats, x.builder.constant(0), axis=1))
         x.store(None)
 
     @lower.register

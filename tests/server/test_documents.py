@@ -99,15 +99,15 @@ BAD = [
     (b"", 400, "invalid JSON"),
     (b"[" * 100_000, 400, "invalid JSON"),
     (b"[1]", 400, "expected an object"),
-    (b'{"x": [1], "scale": 1, "scale": 2}', 400, "appears twice"),
+    (b'{"x": [1], "scale": 1, "scale": 2}', 400, 'duplicate key "scale"'),
     ({"scale": 2}, 422, "x is missing"),
-    ({"x": [1], "\ud800": 1}, 422, "argument"),
+    ({"x": [1], "\ud800": 1}, 400, "invalid JSON"),
     ({"batch": [{"x": [1]}, {"x": GOOD | {"data": ""}}]}, 400, "batch item 1"),
     ({"batch": [{"x": [1]}, {"x": {"dtype": "int8", "values": [1]}}], "scale": 0.5}, 422, "batch item 1"),
     ({"batch": [{"x": [1], "scale": 2}]}, 422, "beside the batch"),
     ({"batch": [{"x": [1]}], "x": [1]}, 422, "expected it once"),
     ({"batch": [{"x": [1]}] * 4097}, 413, "at most 4096"),
-    ({"x": [0.5] * 1_000_000}, 413, "base64 or in a binary"),
+    ({"x": [1], "steps": [0.5] * 1_000_000}, 413, "base64 or in a binary"),
 ]
 BAD_BINARY = [
     (b"abc", 400, "uint64 length"),
@@ -152,7 +152,7 @@ def test_each_op_has_a_schema_and_an_example_that_works(server, op):
     document = server.http.get("/openapi.json").json()
     content = document["paths"][f"/v1/ops/{op}"]["post"]["requestBody"]["content"]["application/json"]
     schema = document["components"]["schemas"][content["schema"]["$ref"].rpartition("/")[2]]
-    assert schema["properties"].keys() == {"x", "batch", *OPS[op].model_fields}
+    assert schema["properties"].keys() == {"x", "batch", "stacks", *OPS[op].model_fields}
     assert "values" in post(server, content["example"], op).json()["y"]
 
 

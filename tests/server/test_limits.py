@@ -117,7 +117,7 @@ def test_what_can_never_fit_gets_413_without_taking_the_memory(server, name):
 
 
 def test_a_reply_is_charged_for_as_text(server):
-    content, headers = inference_body(np.zeros(MIB, np.int8), "INT8", binary_data_output=False)
+    content, headers = inference_body(np.zeros(2 * MIB, np.int8), "INT8", binary_data_output=False)
     reply = server.http.post("/v2/models/scale/infer", content=content, headers=headers)
     assert reply.status_code == 413 and "--max-inflight-bytes" in reply.json()["error"]
 

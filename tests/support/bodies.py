@@ -22,6 +22,17 @@ def binary_body(x, **arguments):
     return framed({"x": {"dtype": str(x.dtype), "shape": list(x.shape), "offset": 0}, **arguments}, x.tobytes())
 
 
+def batch_body(items, padding=64, **arguments):
+    nodes, payload = [], bytearray()
+    for item in items:
+        nodes.append({})
+        for path, array in item.items():
+            payload += bytes(-len(payload) % padding)
+            nodes[-1][path] = {"dtype": str(array.dtype), "shape": list(array.shape), "offset": len(payload)}
+            payload += array.tobytes()
+    return framed({"batch": nodes, **arguments}, bytes(payload))
+
+
 def unframed(body):
     size = int.from_bytes(body[:8], "little")
     return json.loads(body[8 : 8 + size]), body[8 + size :]

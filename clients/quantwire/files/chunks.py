@@ -22,7 +22,7 @@ def results(run: FileRun, x: TensorFile, sibling: Callable[[str], TensorFile], s
     tensors: dict[str, Any] = {"x": x, **call.tensors}
     call = call._replace(tensors=tensors)
     rule = transport.drive(splitting.rule_for(transport, call))
-    splitter = splitting.Splitter(call, rule, PIECE_BYTES)
+    splitter = splitting.RowSplitter(call, rule, PIECE_BYTES, on_whole_bytes=True)
 
     def pieces() -> Iterator[splitting.Piece]:
         for sent in overlapped(lambda span: transport.drive(splitter.send(transport, span)), splitter.spans()):

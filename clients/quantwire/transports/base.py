@@ -1,7 +1,7 @@
 """The seam between the SDK's methods and whatever computes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
 from quantwire_protocol.call import Call
@@ -15,7 +15,7 @@ Flow = Generator[Any, Any, T]
 
 class Transport(ABC):
     @abstractmethod
-    def send(self, call: Call, into: Tensor | None = None) -> Flow[list[Tensors]]:
+    def send(self, call: Call, into: Tensor | None = None) -> Flow[Sequence[Tensors]]:
         """The outputs of each item. `y` may be written straight into `into`, and then has that very data."""
 
     @abstractmethod

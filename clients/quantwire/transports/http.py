@@ -119,7 +119,7 @@ class HttpTransport(Transport):
         else:
             self._pool = HttpxPool(address, sent, _ssl_context(verify), proxy, transport)
 
-    def send(self, call: Call, into: Tensor | None = None) -> Flow[list[Tensors]]:
+    def send(self, call: Call, into: Tensor | None = None) -> Flow[Sequence[Tensors]]:
         name = call.op if call.op.isascii() and call.op.isidentifier() else quote(call.op, safe="", errors="replace")
         codec = self._codec
         return self._fetch(f"/v1/ops/{name}", codec.read_outputs, codec.CONTENT_TYPE, codec.encode_call(call))

@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from quantwire_kernels.engine import catalog
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.pipeline_file import load_pipelines
 from quantwire_kernels.engine.warmup import log, start_in_process
+from quantwire_protocol.batch import with_data
 from quantwire_protocol.call import Call
 from quantwire_protocol.errors import StartError
 from quantwire_protocol.tensor import Tensor, Tensors
@@ -24,12 +25,9 @@ from quantwire_protocol.tensor import Tensor, Tensors
 T = TypeVar("T")
 
 
-def _unpinned(outputs: Tensors) -> Tensors:
+def _unpinned(results: Sequence[Tensors]) -> Sequence[Tensors]:
     """Page-locked memory is scarce, and a caller may keep its results for long."""
-    return {
-        name: tensor._replace(data=tensor.data.copy()) if isinstance(tensor.data, np.ndarray) else tensor
-        for name, tensor in outputs.items()
-    }
+    return with_data(results, lambda data: data.copy() if isinstance(data, np.ndarray) else data)
 
 
 @contextmanager
@@ -66,9 +64,9 @@ class LocalTransport(Transport):
         device = self.start().backend.device
         return None if device == "cpu" else device
 
-    def send(self, call: Call, into: Tensor | None = None) -> Flow[list[Tensors]]:
+    def send(self, call: Call, into: Tensor | None = None) -> Flow[Sequence[Tensors]]:
         results = self.start().run(call, into)
-        return [_unpinned(outputs) for outputs in results] if self._card_process else results
+        return _unpinned(results) if self._card_process else results
         yield  # It never has to wait for anything.
 
     def offered(self) -> Flow[dict[str, Any]]:

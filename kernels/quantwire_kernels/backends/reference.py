@@ -140,13 +140,23 @@ class _Rows(NamedTuple):
     length: torch.Tensor
 
 
+def _row_sums(values: torch.Tensor) -> torch.Tensor:
+    """Folds rows in halves. The order of torch's own sums, and so their last bits, depend on the number of rows."""
+    while (width := values.shape[1]) > 1:
+        folded = values[:, : width // 2] + values[:, width - width // 2 :]
+        if width % 2:
+            folded[:, 0] += values[:, width // 2]
+        values = folded
+    return values
+
+
 def _rows(values: torch.Tensor, from_first: torch.Tensor | None) -> _Rows:
     """With `from_first`, the rows are centred."""
     if from_first is None:
-        return _Rows(values[:, :1], values, torch.linalg.vector_norm(values, dim=1, keepdim=True))
-    mean = from_first.mean(1, keepdim=True)
-    from_first -= mean
-    return _Rows(values[:, :1] + mean, from_first, torch.linalg.vector_norm(from_first, dim=1, keepdim=True))
+        return _Rows(values[:, :1], values, _row_sums(values.square()).sqrt())
+    mean = _row_sums(from_first) / values.shape[1]
+    deviations = from_first - mean
+    return _Rows(values[:, :1] + mean, deviations, _row_sums(deviations.square()).sqrt())
 
 
 def _normalize(values: torch.Tensor, instruction: Instruction, pass_: Pass, memory: Memory) -> torch.Tensor:

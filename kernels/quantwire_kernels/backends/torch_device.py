@@ -103,7 +103,7 @@ class TorchBackend(Backend):
             self._execute_in_place(tasks, inputs)
             return
         moved = sum(map(len, inputs.values())) + sum(_output_bytes(task.binding) for task in tasks)
-        is_small = moved <= transfers.PIECE_BYTES
+        is_small = moved <= 2 * transfers.PIECE_BYTES  # Two pieces have little to overlap.
         conveyor = Conveyor([self._quick_stream] if is_small else self._bulk_streams, self._device)
         try:
             if is_small:

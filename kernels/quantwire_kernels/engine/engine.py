@@ -1,5 +1,7 @@
 """From a call to its outputs. A kind of call is planned once and then looked up."""
 
+from collections.abc import Generator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from math import prod
 
@@ -8,10 +10,12 @@ import numpy as np
 from quantwire_kernels.backends.base import Backend, Routine, finish
 from quantwire_kernels.engine.catalog import unknown_op
 from quantwire_kernels.engine.job import Job, Prepared
+from quantwire_kernels.engine.joining import JoinedBatch
 from quantwire_kernels.engine.pipelines import Pipeline
-from quantwire_kernels.engine.programs import Kind, Programs
-from quantwire_protocol.call import Call, Signature, number_paths, parse_op, signature_of, with_numbers
-from quantwire_protocol.errors import QuantwireError
+from quantwire_kernels.engine.programs import Kind, Programs, rule_of
+from quantwire_protocol.call import Call, Signature, number_paths, parse_op, signature_of, with_numbers, without_numbers
+from quantwire_protocol.codecs.base import unmetered
+from quantwire_protocol.errors import ArgumentError, QuantwireError
 from quantwire_protocol.ops import OPS
 from quantwire_protocol.tensor import Tensor, Tensors
 
@@ -26,12 +30,43 @@ class Engine:
         self.pipelines = pipelines or {}
         self._programs = Programs(backend)
         self._look_up = lru_cache(MAX_PREPARED)(self._prepare)
+        self._row_grains = {name: pipeline.row_grain() for name, pipeline in self.pipelines.items()}
         for pipeline in self.pipelines.values():
             for tensor in pipeline.tensors.values():
                 backend.keep(tensor.data)
 
-    def run(self, call: Call, into: Tensor | None = None) -> list[Tensors]:
+    def run(self, call: Call, into: Tensor | None = None) -> Sequence[Tensors]:
         """Every stage, on this thread. Returns the outputs of each item."""
+        if call.is_batch and (joined := unmetered(self.join(call))):
+            with suppress(ArgumentError):  # Apart, the items show which of them is at fault.
+                return joined.results(self._run(joined.call))
+        return self._run(call, into)
+
+    def join(self, call: Call) -> Generator[int, None, JoinedBatch | None]:
+        """A batch with fewer items that gives the same results, if there is one. Yields sizes as a codec does."""
+        if call.op in OPS and (paths := number_paths(call)):
+            call = with_numbers(call, paths)
+        joined = JoinedBatch()
+        yield from joined.join(call, self._may_join, self.backend.allocate)
+        return joined if joined.stacks else None
+
+    def _may_join(self, call: Call, first_item: Signature, as_one: Signature) -> bool:
+        try:
+            if call.op in OPS:
+                rule = rule_of(call.op, without_numbers(call.op, call.arguments)[0], as_one)
+                own = {path for path, _, _ in as_one} - call.tensors.keys() - {"x"}
+                stands_alone = rule.grain == 1 and rule.is_by_rows and rule.followers.keys() == own
+            else:
+                stands_alone = self._row_grains.get(call.op) == 1
+            # If the first item is valid, so are its like. The whole may still take its arguments another way.
+            return stands_alone and all(
+                isinstance(self._look_up(call.op, call.arguments, signature, None), Prepared)
+                for signature in (first_item, as_one)
+            )
+        except ArgumentError:
+            return False
+
+    def _run(self, call: Call, into: Tensor | None = None) -> list[Tensors]:
         job = self.plan(call)
         if job.verifying_bytes:
             finish(job.verify())
@@ -77,7 +112,7 @@ class Engine:
         if op in self.pipelines:
             pipeline = self.pipelines[op]
             kind, resident = pipeline.expand(kind), [tensor.data for tensor in pipeline.tensors.values()]
-        elif any(prod(shape) == 1 for _, _, shape in signature) and (paths := number_paths(call := kind.stand_in())):
+        elif 1 in [prod(shape) for _, _, shape in signature] and (paths := number_paths(call := kind.stand_in())):
             # Nothing is cached that has not been validated, which also bounds its size.
             ones = {path: Tensor.from_numpy(np.ones(())) for path in paths}
             plain = with_numbers(call._replace(tensors=call.tensors | ones), paths)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import prod
 
 from quantwire_kernels.backends.base import Backend, Program, Routine, Task
-from quantwire_kernels.binding import Binding, shape_at
+from quantwire_kernels.binding import Binding, spec_at
 from quantwire_protocol.call import Call
 from quantwire_protocol.errors import QuantwireError
 from quantwire_protocol.tensor import MAIN_OUTPUT, Bytes, Spec, Tensor, Tensors
@@ -25,7 +25,7 @@ class Prepared:
             self.nanoseconds += kernel.nanoseconds(grid)
             working_bytes = max(working_bytes, kernel.working_bytes(grid))
         for rule in program.plan.rules:
-            self.verifying_bytes += _BYTES_PER_VERIFIED_VALUE * (prod(shape_at(rule.spec.shape, binding.rows)) + 1)
+            self.verifying_bytes += _BYTES_PER_VERIFIED_VALUE * (prod(spec_at(rule.spec, binding.rows).shape) + 1)
         self.passing_bytes = max(binding.scratch_bytes + working_bytes, self.verifying_bytes)
 
 
@@ -62,9 +62,7 @@ class Job:
         """Refuses values that the op cannot work with."""
         for index, (prepared, inputs) in enumerate(zip(self.prepared, self._inputs, strict=True)):
             for rule in prepared.program.plan.rules:
-                tensor = Tensor(
-                    rule.spec.dtype, shape_at(rule.spec.shape, prepared.binding.rows), inputs[rule.position]
-                )
+                tensor = Tensor(*spec_at(rule.spec, prepared.binding.rows), inputs[rule.position])
                 try:
                     rule.require(rule.name, tensor.on_host().to_numpy(), rule.dtype)
                 except QuantwireError as error:

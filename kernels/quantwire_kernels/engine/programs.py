@@ -1,5 +1,6 @@
 """Finds the program for a call. Calls that differ only in their row count and their numbers share one."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -7,10 +8,10 @@ from typing import NamedTuple
 from quantwire_kernels.backends.base import Backend, Program
 from quantwire_kernels.binding import Binding
 from quantwire_kernels.planning.planner import make_plan
-from quantwire_kernels.sizes import ROWS, DependsOnRowsError, blocks_in
+from quantwire_kernels.sizes import ROWS, DependsOnRowsError, Size, blocks_in, size_at
 from quantwire_protocol.call import Call, Signature, parse_op, stand_ins, without_numbers
 from quantwire_protocol.errors import ArgumentError
-from quantwire_protocol.ops.rows import row_rule
+from quantwire_protocol.ops.rows import RowRule, row_rule
 
 MAX_PROGRAMS = 1024
 _SEVERAL = 2
@@ -29,54 +30,82 @@ class Kind(NamedTuple):
 
 
 @lru_cache(MAX_PROGRAMS)
-def _followers(op: str, arguments: str, ranks: tuple[tuple[str, int, int], ...]) -> dict[str, int]:
-    """Takes each tensor's path, its rank, and its leading size up to several. Refuses what the op's model does."""
+def _rule_of_ranks(op: str, arguments: str, ranks: tuple[tuple[str, int, int], ...]) -> RowRule:
+    """Takes each tensor's path, its rank, and its leading size up to several."""
     tensors = stand_ins(tuple((path, "", (leading,) * rank) for path, rank, leading in ranks))
     parsed = parse_op(op, arguments, tensors)
     if "x" not in tensors:
         raise ArgumentError("x is missing")
-    return {"x": 1, **row_rule(parsed, len(tensors["x"].shape)).followers}
+    return row_rule(parsed, len(tensors["x"].shape))
 
 
-def _with_any_rows(kind: Kind, followers: dict[str, int], rows: int) -> Kind:
-    signature = []
-    for path, dtype, shape in kind.signature:
-        covers = 1 if kind.columns and path in kind.columns else followers.get(path)
-        follows = covers and shape and shape[0] == -(-rows // covers)
-        signature.append((path, dtype, (blocks_in(ROWS, covers), *shape[1:]) if follows else shape))
-    return Kind(kind.op, kind.arguments, tuple(signature), kind.columns)
+def rule_of(op: str, arguments: str, signature: Signature) -> RowRule:
+    """Refuses what the op's model does."""
+    ranks = [(path, len(shape), min(shape[0], _SEVERAL) if shape else 0) for path, _, shape in signature]
+    return _rule_of_ranks(op, arguments, tuple(ranks))
+
+
+def _leading(signature: Signature) -> dict[str, int]:
+    return {path: shape[0] if shape else 0 for path, _, shape in signature}
+
+
+class _Shared(NamedTuple):
+    program: Program
+    leading: list[Size]
+    """The first size that it takes of each tensor."""
+
+
+def _leading_sizes(kind: Kind, rows: int) -> list[Size]:
+    """Those that follow x's rows are said to."""
+    covered = rule_of(kind.op, kind.arguments, kind.signature).followers | dict.fromkeys(
+        ["x", *(kind.columns or ())], 1
+    )
+    return [
+        blocks_in(ROWS, covered[path]) if path in covered and size == -(-rows // covered[path]) else size
+        for path, size in _leading(kind.signature).items()
+    ]
 
 
 class Programs:
+    """Safe across threads: at worst, two of them make the same plan."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._shared = lru_cache(MAX_PROGRAMS)(self._load_if_possible)
+        self._shared: dict[Hashable, _Shared] = {}
 
     def bind(self, kind: Kind) -> tuple[Program, Binding]:
-        with suppress(ArgumentError):
-            if found := self._bind_shared(kind):
-                return found
-        program = self._load(kind)  # As it came, so that a refusal has the caller's own sizes and numbers.
-        return program, Binding(program.plan)
+        op, arguments, signature, columns = kind
+        arguments, numbers = without_numbers(op, arguments)
+        rows, leading, rest = 0, [], []
+        for path, dtype, shape in signature:
+            leading.append(size := shape[0] if shape else 0)
+            rest.append((path, dtype, shape[1:], size > 1, len(shape)))
+            rows = size if path == "x" else rows
+        key = op, arguments, columns, *rest
+        try:
+            shared = self._shared.get(key)
+            if not (shared and [size_at(size, rows) for size in shared.leading] == leading):
+                shared = self._shared.get((key, *leading)) or self._share(kind._replace(arguments=arguments), key, rows)
+            return shared.program, Binding(shared.program.plan, rows, numbers)
+        except ArgumentError:  # As it came, so that a refusal has the caller's own numbers.
+            program = self._load(kind)
+            return program, Binding(program.plan)
 
-    def _bind_shared(self, kind: Kind) -> tuple[Program, Binding] | None:
-        arguments, numbers = without_numbers(kind.op, kind.arguments)
-        shapes = {path: shape for path, _, shape in kind.signature}
-        # Nothing is cached that has not been validated, which also bounds its size.
-        ranks = tuple([(path, len(shape), min(shape[0], _SEVERAL) if shape else 0) for path, shape in shapes.items()])
-        followers = _followers(kind.op, arguments, ranks)
-        if kind.columns and not kind.columns <= shapes.keys():
-            return None
-        kind, rows = Kind(kind.op, arguments, kind.signature, kind.columns), shapes["x"][0] if shapes["x"] else 0
-        program = self._shared(_with_any_rows(kind, followers, rows)) if rows >= _SEVERAL else None
-        program = program or self._shared(kind)
-        return (program, Binding(program.plan, rows, numbers)) if program else None
+    def _share(self, kind: Kind, key: Hashable, rows: int) -> _Shared:
+        """For any number of rows if it can be, and otherwise for these. Only what is valid is kept."""
+        exact, program = list(_leading(kind.signature).values()), None
+        if rows >= _SEVERAL:
+            leading = _leading_sizes(kind, rows)
+            pairs = zip(kind.signature, leading, strict=True)
+            signature = tuple((path, dtype, shape and (size, *shape[1:])) for (path, dtype, shape), size in pairs)
+            with suppress(ArgumentError, DependsOnRowsError):
+                program = self._load(kind._replace(signature=signature))
+        if program is None:
+            program, leading, key = self._load(kind), exact, (key, *exact)
+        if len(self._shared) >= MAX_PROGRAMS:
+            self._shared.clear()
+        shared = self._shared[key] = _Shared(program, leading)
+        return shared
 
     def _load(self, kind: Kind) -> Program:
         return self._backend.load(make_plan(kind.stand_in(), self._backend.operand_dtypes))
-
-    def _load_if_possible(self, kind: Kind) -> Program | None:
-        try:
-            return self._load(kind)
-        except (ArgumentError, DependsOnRowsError):
-            return None

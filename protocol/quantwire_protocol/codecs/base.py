@@ -4,7 +4,7 @@ A codec's `decode` is a generator. Before each allocation that grows with the re
 that the server can wait for room or refuse; it returns an `Exchange`.
 """
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -37,7 +37,7 @@ class Reply(NamedTuple):
 
 class Exchange(NamedTuple):
     call: Call
-    encode: Callable[[list[Tensors]], Reply]
+    encode: Callable[[Sequence[Tensors]], Reply]
     encoding_bytes: Callable[[Spec], int] | None = None
     """The memory that encoding one output takes, if it is not sent from where it lies."""
     effort: int = 1

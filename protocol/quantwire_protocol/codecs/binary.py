@@ -1,11 +1,15 @@
 """The binary encoding: the JSON's length as a uint64, the JSON, then the raw bytes that it points into."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from quantwire_protocol.call import Call, Signature, signature_of, stand_ins
+from pydantic_core import to_json
+
+from quantwire_protocol.batch import Batch, as_batch, with_data
+from quantwire_protocol.call import Call, Signature, combine, signature_of, thaw
+from quantwire_protocol.codecs import binary_items
 from quantwire_protocol.codecs.base import (
     BINARY,
     SHORT_HEADER_BYTES,
@@ -16,86 +20,73 @@ from quantwire_protocol.codecs.base import (
     Request,
     remember_short,
 )
-from quantwire_protocol.codecs.document import read_call, read_tensor, write_call
-from quantwire_protocol.codecs.json_values import PARSED_BYTES_PER_JSON_BYTE, load_object, require_short_json
+from quantwire_protocol.codecs.document import read_call, read_tensor, write_call, write_document
+from quantwire_protocol.codecs.json_values import PARSED_BYTES_PER_JSON_BYTE, load, load_object, require_short_json
+from quantwire_protocol.codecs.payload import ALIGNMENT, Payload, Span, cut
 from quantwire_protocol.dtypes import byte_size
 from quantwire_protocol.errors import MalformedError, show
-from quantwire_protocol.tensor import Bytes, Shape, Spec, Tensor, Tensors
+from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
 
 CONTENT_TYPE = BINARY
-ALIGNMENT = 64
 _HEADERS = [(b"content-type", BINARY.encode())]
 
 
-class Span(NamedTuple):
-    """Where a tensor lies in the bytes after a header."""
-
-    dtype: str
-    shape: Shape
-    start: int
-    stop: int
+def _framed(header: bytes) -> bytes:
+    size = len(header) + -(8 + len(header)) % ALIGNMENT
+    return size.to_bytes(8, "little") + header.ljust(size)
 
 
-Placed = dict[str, Span | Tensor]
-
-
-def cut(placed: Mapping[str, Span | Tensor], payload: Bytes) -> Tensors:
-    return {
-        name: Tensor(at.dtype, at.shape, payload[at.start : at.stop]) if isinstance(at, Span) else at
-        for name, at in placed.items()
-    }
-
-
-def _framed_header(call: Call) -> bytes:
-    size = 0
-
-    def describe(tensor: Tensor) -> dict[str, Any]:
-        nonlocal size
-        offset = size + -size % ALIGNMENT
-        size = offset + byte_size(tensor.dtype, prod(tensor.shape))
-        return {"dtype": tensor.dtype, "shape": tensor.shape, "offset": offset}
-
-    header = write_call(call, describe)
-    header += b" " * (-(8 + len(header)) % ALIGNMENT)
-    return len(header).to_bytes(8, "little") + header
-
-
-@lru_cache(maxsize=256)
-def _framed_header_of_kind(op: str, arguments: str, signature: Signature, columns: frozenset[str] | None) -> bytes:
-    return _framed_header(Call(op, arguments, stand_ins(signature), None, columns))
+@lru_cache(maxsize=128)
+def _header_of_kind(op: str, arguments: str, signature: Signature, columns: frozenset[str] | None) -> bytes:
+    nodes, offset = {}, 0
+    for path, dtype, shape in signature:
+        nodes[path] = {"dtype": dtype, "shape": shape, "offset": offset}
+        offset += (size := byte_size(dtype, prod(shape))) + -size % ALIGNMENT
+    return _framed(write_document(combine(op, thaw(arguments), nodes), columns))
 
 
 def encode_call(call: Call) -> list[Part]:
     """The tensors' bytes are not copied."""
-    if call.items is None and len(call.arguments) <= SHORT_HEADER_BYTES:
-        parts: list[Part] = [_framed_header_of_kind(call.op, call.arguments, signature_of(call.tensors), call.columns)]
-    else:
-        parts = [_framed_header(call)]
+    if call.items is not None or len(call.arguments) > SHORT_HEADER_BYTES:
+        payload = Payload()
+        return [_framed(write_call(call, payload.describe)), *payload.parts]
+    parts: list[Part] = [_header_of_kind(call.op, call.arguments, signature_of(call.tensors), call.columns)]
     padding = 0
-    for tensors in (*(call.items or ()), call.tensors):  # In the order in which `write_call` describes them.
-        for _, _, data in tensors.values():
-            parts += (bytes(padding), data.data) if padding else (data.data,)
-            padding = -len(data) % ALIGNMENT
+    for _, _, data in call.tensors.values():
+        parts += (bytes(padding), data.data) if padding else (data.data,)
+        padding = -len(data) % ALIGNMENT
     return parts
 
 
 class _Header(NamedTuple):
     call: Call
-    """With a Span for each tensor that lies in the payload."""
+    """With a slice for the data of each tensor that lies in the payload."""
     payload_bytes: int
+    has_stacks: bool
 
 
 def _locate(spec: Spec, offset: Any) -> Span:
     if type(offset) is not int or offset < 0:
         raise MalformedError(f"offset is {show(offset)}; expected an integer, zero or more")
-    return Span(*spec, offset, offset + spec.nbytes)
+    dtype, shape = spec
+    return Span(dtype, shape, slice(offset, offset + byte_size(dtype, prod(shape))))
+
+
+def _read_node(node: object) -> Any:
+    return read_tensor(node, "offset", _locate)
 
 
 @remember_short
 def _parse(op: str, text: bytes) -> _Header:
-    call = read_call(op, load_object(text), lambda node: read_tensor(node, "offset", _locate))
-    placed: list[Any] = [at for each in (call.tensors, *(call.items or ())) for at in each.values()]
-    return _Header(call, max((at.stop for at in placed if isinstance(at, Span)), default=0))
+    document = load_object(text)
+    has_stacks = "stacks" in document
+    call = read_call(op, document, _read_node, binary_items.read_like_items)
+    places: list[Any] = [tensor.data for tensor in call.tensors.values()]
+    if call.items is not None:
+        batch = as_batch(call.items)
+        places += [tensor.data for item in batch.lone.values() for tensor in item.values()]
+        places += [part for stack in batch.stacks for joined in stack.tensors.values() for part in joined.parts]
+    return _Header(call, max([0] + [place.stop for place in places if type(place) is slice]), has_stacks)
 
 
 def _header_size(body: Bytes) -> int:
@@ -108,15 +99,16 @@ def _header_size(body: Bytes) -> int:
     return size
 
 
-def _read(op: str, body: Bytes, size: int) -> Call:
-    call, payload_bytes = _parse(op, body.data[8 : 8 + size].tobytes())
+def _read(header: _Header, body: Bytes, size: int) -> Call:
+    (op, arguments, tensors, items, columns), payload_bytes, _ = header
     payload = body[8 + size :]
     if len(payload) != payload_bytes and len(payload) not in _padded_ends(payload_bytes, size):
         raise MalformedError(
             f"found {len(payload)} bytes after the JSON; its dtypes, shapes and offsets take {payload_bytes}"
         )
-    items = call.items and [cut(item, payload) for item in call.items]
-    return Call(op, call.arguments, cut(call.tensors, payload), items, call.columns)
+    if items is not None:
+        items = with_data(items, lambda data: payload[data] if type(data) is slice else data)
+    return Call(op, arguments, cut(tensors, payload), items, columns)
 
 
 def _padded_ends(stop: int, header_size: int) -> tuple[int, ...]:
@@ -128,20 +120,48 @@ def decode(request: Request) -> Decoding:
     size = _header_size(request.body)
     if size > SHORT_HEADER_BYTES // 8:
         yield size * PARSED_BYTES_PER_JSON_BYTE
-    call = _read(request.op, request.body, size)
-    return Exchange(call, _encode_one if call.items is None else _encode_batch)
+    header = _parse(request.op, request.body.data[8 : 8 + size].tobytes())
+    call = _read(header, request.body, size)
+    if call.items is None:
+        return Exchange(call, _encode_one)
+    return Exchange(call, _encode_stacks) if header.has_stacks else Exchange(call, _encode_items, _spreading_bytes)
 
 
 # A reply is laid out as a call is, with outputs for tensors.
-def _encode_one(results: list[Tensors]) -> Reply:
-    return Reply(_HEADERS, encode_call(Call("", "{}", results[0])))
+def _encode_one(results: Sequence[Tensors]) -> Reply:
+    payload = Payload()
+    header = to_json({name: payload.describe(tensor) for name, tensor in results[0].items()})
+    return Reply(_HEADERS, [_framed(header), *payload.parts])
 
 
-def _encode_batch(results: list[Tensors]) -> Reply:
+def _encode_stacks(results: Sequence[Tensors]) -> Reply:
     return Reply(_HEADERS, encode_call(Call("", "{}", {}, results)))
 
 
-def read_outputs(body: Bytes) -> list[Tensors]:
+def _encode_items(results: Sequence[Tensors]) -> Reply:
+    if not isinstance(results, Batch):
+        return _encode_stacks(results)
+    header, parts = binary_items.write_items(results)
+    return Reply(_HEADERS, [_framed(header), *parts])
+
+
+def _spreading_bytes(spec: Spec) -> int:
+    """Rows that are no multiple of the alignment are copied, with padding after each item."""
+    return spec.nbytes if Spec(spec.dtype, spec.shape[1:]).nbytes % ALIGNMENT else 0
+
+
+def read_outputs(body: Bytes) -> Sequence[Tensors]:
     """A reply's outputs, as views of its bytes."""
-    reply = _read("", body, _header_size(body))
-    return [reply.tensors] if reply.items is None else reply.items
+    size = _header_size(body)
+    text, payload = body.data[8 : 8 + size].tobytes(), body[8 + size :]
+    if text.startswith((b'{"batch"', b'{"stacks"')):
+        return _read(_parse("", text), body, size).items or []
+    try:  # The server has validated it, and a new row count should cost no more than a known one.
+        outputs = {}
+        for name, node in load(text).items():
+            dtype, shape, start = node["dtype"], tuple(node["shape"]), node["offset"]
+            length = byte_size(dtype, prod(shape))
+            outputs[name] = Tensor(dtype, shape, payload[start : start + length].reshape(length))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise MalformedError("the reply does not describe its bytes") from None
+    return [outputs]

@@ -1,12 +1,11 @@
 """The JSON encoding: tensors as base64 `data` or as `values`.
 
-Base64 strings are cut out before the JSON is parsed and spliced in after it is written, so the parser never
-scans or copies a payload.
+Their elements are cut out before the JSON is parsed, and spliced in after it is written.
 """
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,22 +14,17 @@ import numpy as np
 import pybase64
 from pydantic_core import to_json
 
+from quantwire_protocol.batch import Joined
 from quantwire_protocol.call import Call
 from quantwire_protocol.codecs.base import JSON, Decoding, Exchange, Part, Reply, Request
 from quantwire_protocol.codecs.document import read_call, read_tensor, write_call
-from quantwire_protocol.codecs.json_values import (
-    MAX_JSON_BYTES,
-    PARSED_BYTES_PER_JSON_BYTE,
-    load_object,
-    require_short_json,
-    values_bytes,
-    write_values,
-)
+from quantwire_protocol.codecs.json_payloads import Payloads, split
+from quantwire_protocol.codecs.json_values import VALUES_EFFORT, from_values, load_object, values_bytes, write_values
+from quantwire_protocol.codecs.number_lists import from_text
 from quantwire_protocol.errors import MalformedError, show
 from quantwire_protocol.tensor import Bytes, Spec, Tensor, Tensors
 
 CONTENT_TYPE = JSON
-_DATA = re.compile(rb'"data"\s*:\s*"')
 _HOLE = re.compile(rb'(?:(?<=\],"data":)|(?<=\],"values":))(\d+)(?=\})')
 _PIECE_UNITS = 24 << 10
 _HEADERS = [(b"content-type", JSON.encode())]
@@ -47,10 +41,12 @@ class Writer:
         self._fillings.append(filling)
         return len(self._fillings) - 1
 
-    def as_base64(self, tensor: Tensor) -> dict[str, Any]:
+    def as_base64(self, tensor: Tensor | Joined) -> dict[str, Any]:
+        tensor = tensor.whole() if isinstance(tensor, Joined) else tensor
         return {"dtype": tensor.dtype, "shape": tensor.shape, "data": self.hole([b'"', _to_base64(tensor.data), b'"'])}
 
-    def as_values(self, tensor: Tensor) -> dict[str, Any]:
+    def as_values(self, tensor: Tensor | Joined) -> dict[str, Any]:
+        tensor = tensor.whole() if isinstance(tensor, Joined) else tensor
         return {"dtype": tensor.dtype, "shape": tensor.shape, "values": self.hole(write_values(tensor))}
 
     def finish(self, text: bytes) -> list[Part]:
@@ -61,30 +57,6 @@ class Writer:
         for index, after in zip(rest[::2], rest[1::2], strict=True):
             parts += (*self._fillings[int(index)], after)
         return parts
-
-
-def _closing_quote(body: memoryview, start: int) -> int:
-    step = 1024
-    while start < len(body):
-        if (found := body[start : start + step].tobytes().find(b'"')) >= 0:
-            return start + found
-        start, step = start + step, min(step * 4, 1 << 18)
-    raise MalformedError("invalid JSON: a data string never ends")
-
-
-def split(body: memoryview) -> tuple[bytes, dict[int, memoryview]]:
-    """The JSON with a number in place of each data string, and those strings."""
-    pieces: list[Part] = []
-    payloads: dict[int, memoryview] = {}
-    position = size = 0
-    while match := _DATA.search(body, position, position + MAX_JSON_BYTES - size):
-        end = _closing_quote(body, match.end())
-        pieces += (body[position : match.end() - 1], b"%d" % match.end())
-        payloads[match.end()] = body[match.end() : end]
-        size += match.end() - position
-        position = end + 1
-    require_short_json(size + len(body) - position)
-    return b"".join([*pieces, body[position:]]), payloads
 
 
 def _in_pieces(convert: Callable[[memoryview], bytes], source: memoryview, unit: int, size: int) -> Bytes:
@@ -122,7 +94,19 @@ def _from_base64(text: memoryview | str) -> Bytes:
         raise MalformedError(f"data is not standard base64: {error}") from None
 
 
-def tensor_reader(payloads: dict[int, memoryview]) -> Callable[[Any], Tensor]:
+def values_reader(payloads: Payloads) -> Callable[..., Tensor]:
+    """`from_values`, for a document that `split` left these payloads out of."""
+
+    def read(values: object, dtype: object = "float32", shape: object = None) -> Tensor:
+        match values:
+            case [str(stand_in)] if stand_in in payloads:
+                return from_text(payloads.pop(stand_in), dtype, shape)
+        return from_values(values, dtype, shape)
+
+    return read
+
+
+def tensor_reader(payloads: Payloads) -> Callable[[Any], Tensor]:
     """Reads tensors from a document that `split` left these payloads out of."""
 
     def locate(spec: Spec, data: Any) -> Tensor:
@@ -133,7 +117,7 @@ def tensor_reader(payloads: dict[int, memoryview]) -> Callable[[Any], Tensor]:
         spec.require_bytes(len(decoded))
         return Tensor(*spec, decoded)
 
-    return lambda node: read_tensor(node, "data", locate)
+    return partial(read_tensor, key="data", locate=locate, read_values=values_reader(payloads))
 
 
 def _wants_values(document: dict[str, Any]) -> list[bool]:
@@ -148,21 +132,29 @@ def _wants_values(document: dict[str, Any]) -> list[bool]:
 
 def decode(request: Request) -> Decoding:
     yield len(request.body)
-    skeleton, payloads = split(request.body.data)
-    yield len(skeleton) * PARSED_BYTES_PER_JSON_BYTE
+    skeleton, payloads, parsing_bytes = split(request.body.data)
+    yield parsing_bytes
     document = load_object(skeleton)
-    wants_values = _wants_values(document)
+    has_stacks = "stacks" in document
+    wants_values = [int not in map(type, payloads)] if has_stacks else _wants_values(document)
     call = read_call(request.op, document, tensor_reader(payloads))
 
-    def encode(results: list[Tensors]) -> Reply:
+    def encode(results: Sequence[Tensors]) -> Reply:
         writer = Writer()
+        forms = [writer.as_values if as_values else writer.as_base64 for as_values in wants_values]
+        if has_stacks:
+            return Reply(_HEADERS, writer.finish(write_call(Call("", "{}", {}, results), forms[0])))
         described = [
-            {name: (writer.as_values if as_values else writer.as_base64)(tensor) for name, tensor in outputs.items()}
-            for outputs, as_values in zip(results, wants_values, strict=True)
+            {name: describe(tensor) for name, tensor in outputs.items()}
+            for outputs, describe in zip(results, forms, strict=True)
         ]
         return Reply(_HEADERS, writer.finish(to_json(described[0] if call.items is None else {"batch": described})))
 
-    return Exchange(call, encode, values_bytes if any(wants_values) else _base64_bytes)
+    return (
+        Exchange(call, encode, values_bytes, VALUES_EFFORT)
+        if any(wants_values)
+        else Exchange(call, encode, _base64_bytes)
+    )
 
 
 def _base64_bytes(spec: Spec) -> int:
@@ -174,6 +166,7 @@ def encode_call(call: Call) -> list[Part]:
     return writer.finish(write_call(call, writer.as_base64))
 
 
-def read_outputs(body: Bytes) -> list[Tensors]:
-    skeleton, payloads = split(body.data)
-    return read_call("", load_object(skeleton), tensor_reader(payloads)).each()
+def read_outputs(body: Bytes) -> Sequence[Tensors]:
+    skeleton, payloads, _ = split(body.data)
+    reply = read_call("", load_object(skeleton), tensor_reader(payloads))
+    return [reply.tensors] if reply.items is None else reply.items

@@ -7,7 +7,9 @@ from math import prod
 from operator import mul
 from typing import Any
 
+import jiter
 import numpy as np
+from numpy.typing import NDArray
 from pydantic_core import to_json
 
 from quantwire_protocol.codecs.base import Part
@@ -18,7 +20,8 @@ from quantwire_protocol.tensor import MAX_RANK, Shape, Spec, Tensor
 MAX_JSON_BYTES = 4 << 20
 PARSED_BYTES_PER_JSON_BYTE = 32  # Python objects outweigh their text by up to this much.
 _VALUES_AT_ONCE = 8192  # No other thread runs while a piece is written.
-_BYTES_PER_VALUE = 96  # A number in a reply: its object, its slot in a list, and its text.
+_TEXT_PER_VALUE, _OBJECT_PER_VALUE = 32, 64  # In a reply. Only one piece's objects live at a time.
+VALUES_EFFORT = 4
 _NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
 _WORDS = {"True": True, "False": False, "None": None}
 
@@ -26,28 +29,24 @@ _WORDS = {"True": True, "False": False, "None": None}
 def require_short_json(size: int) -> None:
     if size > MAX_JSON_BYTES:
         raise TooLargeError(
-            f"found over {MAX_JSON_BYTES} bytes of JSON outside base64 strings, which is the limit; "
-            "send large tensors as base64 or in a binary encoding"
+            f"found over {MAX_JSON_BYTES} bytes of JSON outside base64 strings and lists of numbers, which is the "
+            "limit; send large tensors as base64 or in a binary encoding"
         )
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise MalformedError(f"the key {show(key)} appears twice; expected it once")
-            seen.add(key)
-    return members
+def load(text: bytes) -> Any:
+    try:
+        return jiter.from_json(text, catch_duplicate_keys=True)
+    except ValueError as error:
+        raise MalformedError(f"invalid JSON: {show(str(error))[1:-1]}") from None
 
 
 def load_object(text: bytes) -> dict[str, Any]:
     require_short_json(len(text))
-    try:
-        document = json.loads(text, object_pairs_hook=_unique)
-    except (ValueError, RecursionError) as error:
-        raise MalformedError(f"invalid JSON: {error}") from None
+    if not text.startswith(b'{"'):  # Windows tools write a byte order mark, or UTF-16.
+        with suppress(ValueError):
+            text = text.decode(json.detect_encoding(text)).encode()
+    document = load(text)
     if not isinstance(document, dict):
         raise MalformedError(f"the JSON holds {show(document)}; expected an object")
     return document
@@ -74,24 +73,37 @@ def _flatten(values: object) -> tuple[list[int], list[Any]]:
     return shape, level
 
 
-def from_values(values: object, dtype: object = "float32", shape: object = None) -> Tensor:
-    """A tensor from nested lists, or from a flat list and a shape. No value is wrapped or clipped."""
+def nested_array(values: object, dtype: Any) -> NDArray[Any]:
+    """No value is wrapped or clipped."""
     nesting, flat = _flatten(values)
-    spec = Spec.parse(dtype, nesting if shape is None else shape)
-    if len(flat) != prod(spec.shape) or (flat and len(nesting) > 1 and tuple(nesting) != spec.shape):
-        raise MalformedError(f"values have shape {nesting}; expected {list(spec.shape)}")
-    if not set(map(type, flat)) <= {int, float}:
+    spec, kinds = Spec.parse(dtype, nesting), {*map(type, flat)}
+    if not kinds <= {int, float}:
         flat = [_NON_FINITE.get(value, value) if isinstance(value, str) else value for value in flat]
         for value in flat:
             if type(value) not in (int, float):
                 raise MalformedError(f"values hold {show(value)}; expected a number")
-    convert = _integers if spec.dtype in INTEGERS else _floats
-    return Tensor.from_numpy(convert(flat, spec.dtype).reshape(spec.shape))
+    array = (
+        _integers(flat, spec.dtype, are_whole=kinds == {int}) if spec.dtype in INTEGERS else _floats(flat, spec.dtype)
+    )
+    return array.reshape(spec.shape)  # type: ignore[no-any-return]
 
 
-def _integers(flat: list[Any], dtype: str) -> Any:
+def with_shape(array: NDArray[Any], shape: object) -> Tensor:
+    tensor = Tensor.from_numpy(array)
+    spec = tensor.spec if shape is None else Spec.parse(tensor.dtype, shape)
+    if array.size != prod(spec.shape) or (array.size and array.ndim > 1 and array.shape != spec.shape):
+        raise MalformedError(f"values have shape {list(array.shape)}; expected {list(spec.shape)}")
+    return Tensor(*spec, tensor.data)
+
+
+def from_values(values: object, dtype: object = "float32", shape: object = None) -> Tensor:
+    """A tensor from nested lists, or from a flat list and a shape."""
+    return with_shape(nested_array(values, dtype), shape)
+
+
+def _integers(flat: list[Any], dtype: str, *, are_whole: bool) -> Any:
     low, high = LIMITS[dtype]
-    for value in flat:
+    for value in (min(flat), max(flat)) if are_whole else flat:
         if not low <= value <= high or value % 1:
             raise MalformedError(f"values hold {show(value)}; {dtype} takes integers from {low} to {high}")
     return np.array(flat, np.int64).astype(NUMPY[dtype])
@@ -121,7 +133,8 @@ def _is_spelled_flat(shape: Shape) -> bool:
 def values_bytes(spec: Spec) -> int:
     """The memory that `write_values` takes. Each list counts as a value."""
     shape = () if _is_spelled_flat(spec.shape) else spec.shape
-    return _BYTES_PER_VALUE * sum(accumulate(shape, mul, initial=1))
+    count = sum(accumulate(shape, mul, initial=1))
+    return _TEXT_PER_VALUE * count + _OBJECT_PER_VALUE * min(count, MAX_RANK * _VALUES_AT_ONCE)
 
 
 def _exact_lists(array: np.ndarray) -> Any:

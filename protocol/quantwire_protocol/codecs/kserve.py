@@ -1,5 +1,6 @@
 """The Open Inference Protocol (KServe v2) and its binary-tensor extension."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -15,17 +16,16 @@ from quantwire_protocol.codecs.base import (
     Request,
     remember_short,
 )
-from quantwire_protocol.codecs.binary import Placed, Span, cut
-from quantwire_protocol.codecs.json_text import Writer, tensor_reader
+from quantwire_protocol.codecs.json_payloads import Payloads, split
+from quantwire_protocol.codecs.json_text import Writer, tensor_reader, values_reader
 from quantwire_protocol.codecs.json_values import (
-    PARSED_BYTES_PER_JSON_BYTE,
-    from_values,
+    VALUES_EFFORT,
     literal,
     load_object,
-    require_short_json,
     values_bytes,
     write_values,
 )
+from quantwire_protocol.codecs.payload import Placed, Span, cut
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.errors import ArgumentError, MalformedError, QuantwireError, show
 from quantwire_protocol.tensor import Spec, Tensor, Tensors
@@ -49,16 +49,16 @@ _JSON_HEADERS = [(b"content-type", JSON.encode())]
 class _Header:
     """All that a request's JSON says."""
 
-    def __init__(self, op: str, text: bytes) -> None:
-        document = load_object(text)
-        inputs, self.binary_bytes = _inputs(document)
+    def __init__(self, op: str, skeleton: bytes, payloads: Payloads) -> None:
+        document = load_object(skeleton)
+        inputs, self.binary_bytes = _inputs(document, payloads)
         parameters = _member(document, "parameters", dict, {})
         arguments = {
             name: literal(value) if isinstance(value, str) else value
             for name, value in parameters.items()
             if name not in _RESERVED and not name.startswith(_RESERVED_PREFIXES)
         }
-        self.placed = _bind(op, arguments, inputs)
+        self.placed = _bind(op, arguments, inputs, payloads)
         self.arguments = freeze(arguments)
         self._is_binary = _member(parameters, "binary_data_output", bool, False)
         self._wanted: dict[str, bool] = {
@@ -72,7 +72,7 @@ class _Header:
             self._identity["id"] = _member(document, "id", str).encode(errors="replace").decode()
         self._description: Reply | None = None
 
-    def encode(self, results: list[Tensors]) -> Reply:
+    def encode(self, results: Sequence[Tensors]) -> Reply:
         (outputs,) = results
         chosen, parts = {}, []
         for name in self._wanted or outputs:
@@ -106,7 +106,10 @@ class _Header:
         )
 
 
-_parse = remember_short(_Header)
+@remember_short
+def _parse(op: str, text: bytes) -> _Header:
+    skeleton, payloads, _ = split(memoryview(text))
+    return _Header(op, skeleton, payloads)
 
 
 def _member(owner: dict[str, Any], key: str, kind: type, default: Any = None) -> Any:
@@ -129,23 +132,23 @@ def _named(document: dict[str, Any], key: str) -> dict[str, dict[str, Any]]:
     return named
 
 
-def _input(item: dict[str, Any], start: int) -> Span | Tensor:
+def _input(item: dict[str, Any], start: int, payloads: Payloads) -> Span | Tensor:
     datatype = _member(item, "datatype", str)
     if datatype not in _DTYPES:
         raise MalformedError(f"datatype is {show(datatype)}; expected one of {', '.join(_DTYPES)}")
     spec = Spec.parse(_DTYPES[datatype], item.get("shape"))
     parameters = item.get("parameters") or {}
     if "binary_data_size" not in parameters:
-        return from_values(_member(item, "data", list), *spec)
+        return values_reader(payloads)(_member(item, "data", list), *spec)
     if item.get("data"):
         raise MalformedError("it has both data and binary_data_size; expected one of them")
     spec.require_bytes(_member(parameters, "binary_data_size", int))
-    return Span(*spec, start, start + spec.nbytes)
+    return Span(*spec, slice(start, start + spec.nbytes))
 
 
-def _bind(op: str, arguments: Arguments, inputs: Placed) -> Placed:
+def _bind(op: str, arguments: Arguments, inputs: Placed, payloads: Payloads) -> Placed:
     """An input is the argument of its own name, unless a parameter or a step names it."""
-    read_inline, named = tensor_reader({}), set()
+    read_inline, named = tensor_reader(payloads), set()
 
     def resolve(value: Any) -> Span | Tensor:
         if not isinstance(value, str):
@@ -162,16 +165,16 @@ def _bind(op: str, arguments: Arguments, inputs: Placed) -> Placed:
     return direct | placed
 
 
-def _inputs(document: dict[str, Any]) -> tuple[Placed, int]:
+def _inputs(document: dict[str, Any], payloads: Payloads) -> tuple[Placed, int]:
     """The inputs, and how many bytes after the JSON they take."""
     inputs: Placed = {}
     position = 0
     for name, item in _named(document, "inputs").items():
         try:
-            at = inputs[name] = _input(item, position)
+            at = inputs[name] = _input(item, position, payloads)
         except QuantwireError as error:
             raise error.within(f"input {show(name)}") from None
-        position = at.stop if isinstance(at, Span) else position
+        position = at.data.stop if isinstance(at, Span) else position
     return inputs, position
 
 
@@ -188,11 +191,14 @@ def decode(request: Request) -> Decoding:
             f"Inference-Header-Content-Length is {show(declared.decode('latin-1'))}; "
             f"expected the length of the JSON, from 1 to the body's {len(body)} bytes"
         )
-    require_short_json(size)
-    if size > SHORT_HEADER_BYTES // 8:
-        yield size * PARSED_BYTES_PER_JSON_BYTE
-    header = _parse(request.op, body.data[:size].tobytes())
+    if size <= SHORT_HEADER_BYTES // 8:
+        header = _parse(request.op, body.data[:size].tobytes())
+    else:
+        yield size
+        skeleton, payloads, parsing_bytes = split(body.data[:size])
+        yield parsing_bytes
+        header = _Header(request.op, skeleton, payloads)
     if len(body) - size != header.binary_bytes:
         raise MalformedError(f"found {len(body) - size} bytes after the JSON; its inputs take {header.binary_bytes}")
     call = Call(request.op, header.arguments, cut(header.placed, body[size:]))
-    return Exchange(call, header.encode, None if header.is_all_binary else _as_values_bytes)
+    return Exchange(call, header.encode, None if header.is_all_binary else _as_values_bytes, VALUES_EFFORT)

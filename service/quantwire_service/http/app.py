@@ -21,7 +21,7 @@ from quantwire_service.http.auth import PUBLIC_PATHS, Keys
 from quantwire_service.http.body import BodyReader
 from quantwire_service.http.reply import error_reply, respond
 from quantwire_service.http.routes import make_api
-from quantwire_service.runtime.dispatch import INLINE_ITEMS, dispatch
+from quantwire_service.runtime.dispatch import INLINE_ITEMS, dispatch, dispatch_batch
 from quantwire_service.runtime.service import Service
 from quantwire_service.runtime.visit import INLINE_BYTES, Visit
 
@@ -79,7 +79,8 @@ class App:
         exchange = await visit.decode(decode(Request(op, body, headers, query)))
         if is_kserve:
             exchange = compression.as_asked(exchange, headers.get(b"accept-encoding"))
-        results, encoding_bytes = await dispatch(service, visit, exchange.call, exchange.encoding_bytes)
+        run = dispatch_batch if exchange.call.is_batch else dispatch
+        results, encoding_bytes = await run(service, visit, exchange.call, exchange.encoding_bytes)
         if encoding_bytes * exchange.effort > INLINE_BYTES or len(results) > INLINE_ITEMS:
             return await visit.offload(exchange.encode, results)
         return exchange.encode(results)

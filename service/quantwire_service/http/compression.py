@@ -1,7 +1,7 @@
 """gzip and deflate, of bodies and of replies."""
 
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 
 from quantwire_protocol.codecs.base import Exchange, Part, Reply
 from quantwire_protocol.errors import MalformedError, MediaTypeError, show
@@ -44,7 +44,7 @@ def as_asked(exchange: Exchange, coding: bytes | None) -> Exchange:
     if coding not in (b"gzip", b"deflate"):
         return exchange
 
-    def encode(results: list[Tensors]) -> Reply:
+    def encode(results: Sequence[Tensors]) -> Reply:
         reply, deflater = exchange.encode(results), zlib.compressobj(1, wbits=_WINDOWS[coding])
         parts: list[Part] = [*map(deflater.compress, reply.parts), deflater.flush()]
         return Reply([*reply.headers, (b"content-encoding", coding)], parts)

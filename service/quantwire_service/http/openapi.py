@@ -27,6 +27,8 @@ def _shared_schemas() -> dict[str, Schema]:
     number = {"anyOf": [{"type": "number"}, {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}]}
     data = {"type": "string", "contentEncoding": "base64", "description": "Row-major, little-endian"}
     values = {"anyOf": [number, _ref("Values")]}
+    named = {"type": "object", "additionalProperties": _ref("Tensor")}
+    counts = {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1}
     return {
         "Values": {"type": "array", "items": values},
         "Tensor": {
@@ -37,8 +39,12 @@ def _shared_schemas() -> dict[str, Schema]:
                 _ref("Values"),
             ],
         },
-        "Outputs": {"type": "object", "additionalProperties": _ref("Tensor")},
-        "BatchOutputs": _object({"batch": {"type": "array", "items": _ref("Outputs")}}, ["batch"]),
+        "Outputs": named,
+        "Stack": _object({"items": counts, "rows": counts, "by_row": named, "by_item": named}, ["items", "rows"]),
+        "BatchOutputs": _object(
+            {"batch": {"type": "array", "items": _ref("Outputs")}, "stacks": {"type": "array", "items": _ref("Stack")}},
+            ["batch"],
+        ),
         "Error": _object({"error": {"type": "string"}, "code": {"type": "string"}}, ["error", "code"]),
     }
 
@@ -77,8 +83,9 @@ def _request(op: type[Op]) -> Schema:
     properties, required = _arguments(op)
     item = _object(dict.fromkeys(("x", *op.tensor_arguments), _ref("Tensor")), [])
     batch = {"type": "array", "items": item, "maxItems": MAX_BATCH_ITEMS, "description": "In place of x"}
-    schema = _object({"x": _ref("Tensor"), **properties, "batch": batch}, [])
-    return schema | {"anyOf": [{"required": ["x", *required]}, {"required": ["batch"]}]}
+    stacks = {"type": "array", "items": _ref("Stack"), "description": "Like items of a batch, end to end"}
+    schema = _object({"x": _ref("Tensor"), **properties, "batch": batch, "stacks": stacks}, [])
+    return schema | {"anyOf": [{"required": ["x", *required]}, {"required": ["batch"]}, {"required": ["stacks"]}]}
 
 
 def _operation(op: type[Op]) -> Schema:

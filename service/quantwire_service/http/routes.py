@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from quantwire_kernels.engine import catalog
 from quantwire_protocol import VERSION
+from quantwire_protocol.codecs.json_payloads import MAX_LIST_BYTES
 from quantwire_protocol.codecs.json_values import MAX_JSON_BYTES
 from quantwire_protocol.errors import MalformedError, NotFoundError, QuantwireError, show
 from quantwire_service.http import kserve_routes, openapi
@@ -28,6 +29,7 @@ def make_api(service: Service) -> FastAPI:
         max_body_bytes=service.settings.max_body_bytes,
         max_inflight_bytes=service.settings.max_inflight_bytes,
         max_json_bytes=MAX_JSON_BYTES,
+        max_json_list_bytes=MAX_LIST_BYTES,
     )
 
     @api.exception_handler(QuantwireError)

@@ -1,8 +1,12 @@
 """Plans a call, admits it and runs it. Each stage stays on the event loop while that is cheaper than a thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
+from quantwire_kernels.engine.joining import ITEM_BYTES
+from quantwire_protocol.batch import as_batch
 from quantwire_protocol.call import Call
+from quantwire_protocol.errors import ArgumentError, TooLargeError
 from quantwire_protocol.tensor import Spec, Tensors
 from quantwire_service.runtime.service import Service
 from quantwire_service.runtime.visit import INLINE_BYTES, Visit
@@ -10,17 +14,33 @@ from quantwire_service.runtime.visit import INLINE_BYTES, Visit
 INLINE_NANOSECONDS = 300_000
 INLINE_PLANS = 4
 INLINE_ITEMS = 256
-_ITEM_BYTES = 2048  # What a batch item's objects weigh, and a plan beside the text of its steps:
 _PLAN_BYTES_PER_ARGUMENT_BYTE = 64
 
+_Encoding = Callable[[Spec], int] | None
 
-async def dispatch(
-    service: Service, visit: Visit, call: Call, encoding: Callable[[Spec], int] | None
-) -> tuple[list[Tensors], int]:
+
+async def dispatch_batch(
+    service: Service, visit: Visit, call: Call, encoding: _Encoding
+) -> tuple[Sequence[Tensors], int]:
+    """As `dispatch`, with like items run as one."""
+    items = as_batch(call.items or [])
+    await visit.charge(ITEM_BYTES * len(items))
+    used = visit.ticket.used
+    with suppress(ArgumentError, TooLargeError):  # Apart, the items show which is at fault, and need no copy.
+        weight = INLINE_BYTES * (len(items.lone) + len(items.stacks)) // INLINE_PLANS
+        if joined := await visit.decode(service.engine.join(call), weight):
+            results, encoding_bytes = await dispatch(service, visit, joined.call, encoding)
+            return joined.results(results), encoding_bytes
+    joined, visit.ticket.used = None, used
+    await visit.charge(ITEM_BYTES * sum(len(stack.indices) * len(stack.tensors) for stack in items.stacks))
+    return await dispatch(service, visit, call, encoding)
+
+
+async def dispatch(service: Service, visit: Visit, call: Call, encoding: _Encoding) -> tuple[Sequence[Tensors], int]:
     """The outputs, and the memory that `encoding` says they will need, which is charged with the rest."""
     items = 1 if call.items is None else len(call.items)
     if has_many := items > INLINE_PLANS:
-        await visit.charge(items * (_ITEM_BYTES + _PLAN_BYTES_PER_ARGUMENT_BYTE * len(call.arguments)))
+        await visit.charge(items * (ITEM_BYTES + _PLAN_BYTES_PER_ARGUMENT_BYTE * len(call.arguments)))
         job = await visit.do(service.engine.plan_in_turns(call), service.helpers)
     else:
         job = service.engine.plan(call)

@@ -1,6 +1,7 @@
 """The compiled entry point: threads take shares of a pass from a counter until none is left."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ STREAM_FROM_BYTES = 12 << 20
 """A result that the last-level cache could not hold beside its source is written past it."""
 
 
-def launch_words(grid: plan.Grid, addresses: list[int], numbers: list[int]) -> Any:
+def launch_words(grid: plan.Grid, addresses: list[int], numbers: Sequence[int]) -> Any:
     """All that changes from call to call. The threads of one share its two counters of tiles."""
     rows, width, block, bands = grid
     return np.array([0, 0, rows, width, block, bands.period if bands else 0, *addresses, *numbers[::-1]])

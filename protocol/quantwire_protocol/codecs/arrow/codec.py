@@ -1,6 +1,6 @@
 """The Arrow encoding: a table in, and a table of the same form out."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from math import prod
 from urllib.parse import parse_qsl
 
@@ -12,7 +12,8 @@ from quantwire_protocol.codecs.arrow import ipc
 from quantwire_protocol.codecs.arrow.notes import ARGUMENTS_KEY
 from quantwire_protocol.codecs.arrow.table import TensorColumns, without_pandas_note
 from quantwire_protocol.codecs.base import ARROW_FILE, ARROW_STREAM, Decoding, Exchange, Reply, Request
-from quantwire_protocol.codecs.json_values import PARSED_BYTES_PER_JSON_BYTE, literal, load_object
+from quantwire_protocol.codecs.json_payloads import split
+from quantwire_protocol.codecs.json_values import literal, load_object
 from quantwire_protocol.dtypes import byte_size
 from quantwire_protocol.errors import ArgumentError, MalformedError, show
 from quantwire_protocol.tensor import Spec, Tensors
@@ -27,8 +28,8 @@ def _add_query(arguments: Arguments, query: bytes) -> None:
 
 def _read_arguments(request: Request, schema: pa.Schema) -> Generator[int, None, tuple[str, TensorColumns]]:
     stored = (schema.metadata or {}).get(ARGUMENTS_KEY, b"{}")
-    skeleton, payloads = json_text.split(memoryview(stored))
-    yield 2 * len(stored) + PARSED_BYTES_PER_JSON_BYTE * len(skeleton)
+    skeleton, payloads, parsing_bytes = split(memoryview(stored))
+    yield 2 * len(stored) + parsing_bytes
     arguments = load_object(skeleton)
     _add_query(arguments, request.query)
     column = arguments.pop("column", None)
@@ -47,7 +48,7 @@ def decode(request: Request) -> Decoding:
     arguments, used = yield from _read_arguments(request, table.schema)
     batches = yield from used.read(table)
 
-    def encode(results: list[Tensors]) -> Reply:
+    def encode(results: Sequence[Tensors]) -> Reply:
         try:
             parts = ipc.write(without_pandas_note(used.write(table, batches, results)), as_file=ipc.is_file(body))
         except pa.ArrowException as error:

@@ -1,6 +1,6 @@
 """A table's columns as the tensors of a call, and the call's outputs as columns."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ class TensorColumns:
             for own, count, present in zip(elements, counts, masks, strict=True)
         ]
 
-    def write(self, table: pa.Table, batches: list[Rows], results: list[Tensors]) -> pa.Table:
+    def write(self, table: pa.Table, batches: list[Rows], results: Sequence[Tensors]) -> pa.Table:
         """`y` replaces x's column, and other outputs are added."""
         written = []
         for output in results[0]:

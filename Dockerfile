@@ -9,7 +9,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv \
     && useradd --uid 10001 --no-create-home --home-dir /cache quantwire \
-    && install -d -o quantwire -g quantwire /cache
+    && install -d -o quantwire -g quantwire /cache /run/quantwire
 ENV PATH=/opt/venv/bin:$PATH
 
 # The dependencies take gigabytes and seldom change, so they get a layer of their own.

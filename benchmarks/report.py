@@ -2,15 +2,18 @@
 
 import json
 import re
+from math import prod
 from statistics import median
 
 import matplotlib.pyplot as plt
 
 from benchmarks.timing import RESULTS
+from quantwire_protocol.dtypes import byte_size
 
 ROOT = RESULTS.parents[1]
 SERVERS = {
     "quantwire": "Quantwire",
+    "workers": "Quantwire, `--workers 2`",
     "triton": "NVIDIA Triton server",
     "mosec": "mosec",
     "fastapi": "Plain FastAPI",
@@ -21,6 +24,18 @@ INTERFACES = {
     "arrow": "SDK, `table`",
     "v2": "`/v2` binary, `http.client`",
     "tritonclient": "`/v2`, `tritonclient`",
+}
+ON_ONE_HOST = {
+    "quantwire in place": "Shared memory, already there: the SDK",
+    "unix in place": "The same, by a Unix socket",
+    "tritonclient in place": "The same, `tritonclient` to Quantwire",
+    "triton in place": "The same, `tritonclient` to Triton server",
+    "quantwire copying": "Shared memory, from an ordinary array: the SDK",
+    "unix copying": "The same, by a Unix socket",
+    "tritonclient copying": "The same, `tritonclient` to Quantwire",
+    "triton copying": "The same, `tritonclient` to Triton server",
+    "tcp socket": "No shared memory: the SDK over TCP",
+    "unix socket": "The same, by a Unix socket",
 }
 PEERS = ("eager", "compiled", "onnxruntime")
 
@@ -57,14 +72,58 @@ def server_tables():
     names = [row["size"] for row in sizes]
     rates = [row["calls_per_second"] for row in sizes]
     latency = [
-        [label, *(figure(row["seconds"][name]["median"] * 1e3) for row in sizes)] for name, label in SERVERS.items()
+        [label, *(figure(row["seconds"][name]["median"] * 1e3) for row in sizes)]
+        for name, label in SERVERS.items()
+        if name != "workers"
     ]
+    host = load("one_host")["sizes"]
+    small = [
+        row | {name: median(runs) for name, runs in row["calls_per_second"].items()} for row in results["small_calls"]
+    ]
+
+    def leads(*ours):
+        """For small calls, the least of all the widths and numbers of callers."""
+        first, *others = (
+            [max(each[name] for name in ours) / each["triton"] for each in group]
+            for group in ([rates[0], *small], rates[1:])
+        )
+        return [f"{times(each)} as many" for each in (min(first), *others[0])]
+
+    def sooner(rows, peer, ours):
+        return [f"{times(ratio(row, peer, ours))} better" for row in rows]
+
+    def spread(runs):
+        return f"{figure(median(runs))} ({figure(min(runs))} to {figure(max(runs))})"
+
     return {
         "headline": table(
-            ["Against tuned NVIDIA Triton server", *names],
+            ["Against tuned NVIDIA Triton server, both by the same way in", *names],
             [
-                ["Latency of a call", *(f"{times(ratio(row, 'triton'))} better" for row in sizes)],
-                ["Calls a second", *(f"{times(each['quantwire'] / each['triton'])} as many" for each in rates)],
+                [
+                    "Latency by shared memory, data already there",
+                    *sooner(host, "triton in place", "quantwire in place"),
+                ],
+                [
+                    "Latency by shared memory, from ordinary arrays",
+                    *sooner(host, "triton copying", "quantwire copying"),
+                ],
+                ["Latency over TCP", *sooner(sizes, "triton", "quantwire")],
+                ["Calls a second over TCP, with the better of 1 and 2 workers", *leads("quantwire", "workers")],
+                ["Calls a second over TCP, with 1 worker", *leads("quantwire")],
+            ],
+        ),
+        "one host": table(
+            ["Latency, ms", *names],
+            [
+                [label, *(figure(row["seconds"][name]["median"] * 1e3) for row in host)]
+                for name, label in ON_ONE_HOST.items()
+            ],
+        ),
+        "small calls": table(
+            ["Width, connections", *(SERVERS[name] for name in small[0]["calls_per_second"])],
+            [
+                [f"{row['width']}, {row['connections']}", *map(spread, row["calls_per_second"].values())]
+                for row in small
             ],
         ),
         "latency": table(["Latency, ms", *names], latency),
@@ -127,6 +186,9 @@ def sweep_tables():
         groups.setdefault(
             str(row["shape"]) if "copy" in row["seconds"] else "Other axes, blocks and dtypes", []
         ).append(row)
+    groups["All with an x of 1 MiB or more"] = [
+        row for row in results["kernels"] if byte_size(row["dtype"], prod(row["shape"])) >= 1 << 20
+    ]
     rows = []
     for name, group in groups.items():
         worst = min(group, key=lambda row: ratio(row, "eager"))
@@ -216,7 +278,11 @@ def chart():
     picture, panels = plt.subplots(1, len(sizes), figsize=(9, 2), sharey=True, layout="constrained")
     for panel, row in zip(panels, sizes, strict=True):
         rates = [row["calls_per_second"][name] for name in SERVERS]
-        bars = panel.barh(list(SERVERS.values()), rates, color=["#1f6feb", *["#8c959f"] * 3, "#d0d7de"])
+        bars = panel.barh(
+            [label.replace("`", "") for label in SERVERS.values()],
+            rates,
+            color=["#1f6feb", "#1f6feb", *["#8c959f"] * 3, "#d0d7de"],
+        )
         panel.bar_label(bars, map(figure, rates), padding=3)
         panel.set(title=f"Calls a second, {row['size']}", xticks=[], xlim=(0, 1.25 * max(rates)))
         panel.spines[["top", "right", "bottom"]].set_visible(False)

@@ -3,6 +3,7 @@
 import argparse
 import base64
 import http.client
+import itertools
 import json
 import os
 import re
@@ -16,7 +17,7 @@ import pyarrow as pa
 import tritonclient.http as triton
 from safetensors.numpy import save_file
 
-from benchmarks.rivals import BIAS, WEIGHT, WIDTH, layer_norm, setup
+from benchmarks.rivals import BIAS, OTHER_WIDTH, WEIGHT, WIDTH, layer_norm, setup
 from benchmarks.timing import interleaved, save
 from quantwire import Client
 from quantwire_kernels.engine.sample_calls import random_array
@@ -29,10 +30,13 @@ INFER = "/v2/models/norm/infer"
 
 
 def pipelines_file(folder):
-    save_file({"weight": WEIGHT, "bias": BIAS}, folder / "norm.safetensors")
-    steps = [{"op": "layer_norm", "weight": "weight", "bias": "bias"}]
-    pipeline = {"tensors": "norm.safetensors", "input": {"dtype": "float32", "shape": [-1, WIDTH]}, "steps": steps}
-    (folder / "pipelines.yaml").write_text(json.dumps({"norm": pipeline}))
+    pipelines = {}
+    for name, width in (("norm", WIDTH), ("other", OTHER_WIDTH)):
+        save_file({"weight": WEIGHT[:width], "bias": BIAS[:width]}, folder / f"{name}.safetensors")
+        steps = [{"op": "layer_norm", "weight": "weight", "bias": "bias"}]
+        shape = {"dtype": "float32", "shape": [-1, width]}
+        pipelines[name] = {"tensors": f"{name}.safetensors", "input": shape, "steps": steps}
+    (folder / "pipelines.yaml").write_text(json.dumps(pipelines))
     return folder / "pipelines.yaml"
 
 
@@ -114,7 +118,7 @@ def wrk(port, path, body, headers, connections, seconds):
 
 
 def rates(ports, x, connections, rounds):
-    requests = dict.fromkeys(("quantwire", "triton", "echo"), (INFER, *inference_body(x))) | {
+    requests = dict.fromkeys(("quantwire", "workers", "triton", "echo"), (INFER, *inference_body(x))) | {
         "mosec": ("/inference", x.tobytes(), {}),
         "fastapi": ("/layer_norm", json.dumps(as_json(x)).encode(), {"Content-Type": "application/json"}),
     }
@@ -124,14 +128,30 @@ def rates(ports, x, connections, rounds):
     return {name: statistics.median(run[name] for run in runs) for name in requests}
 
 
+def small_calls(ports, rounds):
+    """Calls a second in each round, with the width and the number of callers varied."""
+    for (width, model), connections in itertools.product(((WIDTH, "norm"), (OTHER_WIDTH, "other")), (8, 32, 128)):
+        request = inference_body(random_array("float32", (1, width)))
+        paths = dict.fromkeys(("quantwire", "workers"), f"/v2/models/{model}/infer") | {"triton": INFER}
+        runs = {name: [] for name in paths}
+        for name in [*paths] * rounds:
+            runs[name].append(wrk(ports[name], paths[name], *request, connections, 2))
+        print(width, connections, runs, flush=True)
+        yield {"width": width, "connections": connections, "calls_per_second": runs}
+
+
 def main(flags=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args(flags).rounds
     setup.install()
     with ExitStack() as stack:
-        ours = stack.enter_context(running_server("--device", "cpu", "--pipelines", pipelines_file(setup.SCRATCH)))
-        ports = {"quantwire": ours.port} | {name: stack.enter_context(setup.running(name)) for name in RIVALS}
+        flags = "--device", "cpu", "--pipelines", pipelines_file(setup.SCRATCH)
+        ports = {
+            name: stack.enter_context(running_server(*flags, "--workers", workers)).port
+            for name, workers in (("quantwire", 1), ("workers", os.cpu_count()))
+        }
+        ports |= {name: stack.enter_context(setup.running(name)) for name in RIVALS}
         sizes = []
         for size, (rows, connections) in SIZES.items():
             x = random_array("float32", (rows, WIDTH))
@@ -139,7 +159,8 @@ def main(flags=None):
             sizes.append({"size": size, "seconds": seconds, "calls_per_second": per_second})
             print(size, "ms:", {name: round(each["median"] * 1e3, 3) for name, each in seconds.items()})
             print(size, "calls/s:", per_second, flush=True)
-    save("servers", {"sizes": sizes})
+        small = list(small_calls(ports, rounds))
+    save("servers", {"sizes": sizes, "small_calls": small})
 
 
 if __name__ == "__main__":

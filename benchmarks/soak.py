@@ -19,7 +19,8 @@ import pyarrow as pa
 
 from benchmarks.timing import interleaved, save
 from quantwire import ArgumentError, Client, UnavailableError
-from quantwire_service.runtime.metrics import OpMetrics
+from quantwire_service.runtime.board import Board
+from quantwire_service.runtime.metrics import OpMetrics, counters_for
 from tests.support.bodies import fixed_lists, framed, http_head
 from tests.support.server import running_server, status_of
 
@@ -143,10 +144,14 @@ def bookkeeping_share(server, client):
     for _ in range(calls):
         client.layer_norm(x)
     per_call = (sum(process.cpu_times()[:2]) - before) / calls
-    metrics, log, ids = OpMetrics(), logging.getLogger("quantwire"), itertools.count()
+    metrics, log, ids = (
+        OpMetrics(Board(1, counters_for(())).counters),
+        logging.getLogger("quantwire"),
+        itertools.count(),
+    )
 
     def bookkeeping():
-        metrics.calls += 1
+        metrics.count_call()
         metrics.record(1, 1, 0.0, time.perf_counter() - time.perf_counter())
         return b": ".join((b"x-request-id", b"0123abcd-%x" % next(ids))), log.isEnabledFor(logging.DEBUG)
 

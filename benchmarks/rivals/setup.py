@@ -9,7 +9,6 @@ import sysconfig
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from benchmarks.rivals import WIDTH
 from tests.support.server import ROOT, free_port, status_of, wait_until
 
 SCRATCH = ROOT / ".scratch" / "rivals"
@@ -19,8 +18,8 @@ WRK = SCRATCH / "debian" / "usr" / "bin" / "wrk"
 # The nvidia-pytriton wheel holds the real server. With NumPy 2 its Python backend answers with empty tensors.
 TRITON_PACKAGES = ("nvidia-pytriton==0.7.0", "numpy==1.26.4")
 _CONFIG = f"""backend: "python"
-input [{{name: "x", data_type: TYPE_FP32, dims: [-1, {WIDTH}]}}]
-output [{{name: "y", data_type: TYPE_FP32, dims: [-1, {WIDTH}]}}]
+input [{{name: "x", data_type: TYPE_FP32, dims: [-1, -1]}}]
+output [{{name: "y", data_type: TYPE_FP32, dims: [-1, -1]}}]
 instance_group [{{count: {os.cpu_count()}, kind: KIND_CPU}}]
 """
 

@@ -1,7 +1,10 @@
 """Between callers' arrays and tensors. Torch is used only if the caller has already imported it."""
 
+import operator
 import sys
+from collections.abc import Callable
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,11 @@ from quantwire_protocol.codecs.json_text import tensor_reader
 from quantwire_protocol.codecs.json_values import literal
 from quantwire_protocol.dtypes import BITS, NUMPY, PLAIN
 from quantwire_protocol.errors import ArgumentError, show
-from quantwire_protocol.tensor import MAX_RANK, Spec, Tensor
+from quantwire_protocol.tensor import MAX_RANK, Bytes, Spec, Tensor
 
 # Torch cannot compute with 4-bit types, so it gets the same values in 8 bits.
 _WIDER = {"int4": "int8", "uint4": "uint8", "float4_e2m1fn": "float8_e4m3fn"}
+_SENDABLE = frozenset(NUMPY.values())
 
 
 def is_torch(value: object) -> bool:
@@ -96,6 +100,16 @@ def spec_of(array: Any) -> Spec:
     return Spec.parse(dtype_name(array.dtype), tuple(array.shape))
 
 
+def empty(shape: Any, dtype: Any, allocate: Callable[[int], Bytes]) -> np.ndarray:
+    try:
+        name = dtype_name(dtype) if dtype_name(dtype) in NUMPY else np.dtype(dtype).name
+        sizes = [operator.index(size) for size in (shape if np.ndim(shape) else [shape])]
+    except (TypeError, ValueError):
+        raise ArgumentError(f"found {show(shape)} and {show(dtype)}; expected a shape and a dtype") from None
+    element = NUMPY[Spec.parse(name, sizes).dtype]
+    return np.ndarray(sizes, element, allocate(prod(sizes) * element.itemsize))
+
+
 def like(example: Any, tensor: Tensor) -> Any:
     """The tensor as the kind of array that `example` is, and on its device."""
     if type(example) is np.ndarray or not is_torch(example):
@@ -135,10 +149,10 @@ def as_destination(out: Any, inputs: list[Tensor], card: str | None) -> Tensor |
         is_dense = out.layout == sys.modules["torch"].strided and out.is_contiguous() and not out.is_neg()
         is_plain = is_dense and str(out.device) in ("cpu", card) and dtype_name(out.dtype) in BITS
     else:
-        is_plain = type(out) is np.ndarray and out.flags.c_contiguous and out.dtype.isnative and out.dtype.name in BITS
+        is_plain = type(out) is np.ndarray and out.flags.c_contiguous and out.dtype in _SENDABLE
     if not is_plain or out.ndim > MAX_RANK or BITS[(tensor := to_tensor(out, card)).dtype] < 8:
         return None
-    if isinstance(tensor.data, np.ndarray) and tensor.data.ctypes.data % (BITS[tensor.dtype] // 8):
+    if isinstance(tensor.data, np.ndarray) and not tensor.to_numpy().flags.aligned:
         return None
     return None if any(_overlap(tensor.data, each.data) for each in inputs) else tensor
 

@@ -14,6 +14,7 @@ from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.ops import OPS, Op
 from quantwire_protocol.tensor import MAIN_OUTPUT
 
+_RESERVED = frozenset({"batch", "stacks", "per_row", "into"})
 _PLAIN_TYPES = frozenset({np.ndarray, bool, float, int, str})
 
 
@@ -49,8 +50,10 @@ def _plain_step(step: object) -> object:
 
 
 def refuse_reserved(arguments: Mapping[str, Any]) -> None:
-    if "batch" in arguments or "stacks" in arguments or "per_row" in arguments:
-        raise ArgumentError("batch, stacks and per_row are not arguments; use the batch and table methods")
+    if not _RESERVED.isdisjoint(arguments):
+        raise ArgumentError(
+            "batch, stacks, per_row and into are not arguments; use the batch and table methods, or out"
+        )
 
 
 def make_call(op: str, document: Arguments, card: str | None) -> Call:

@@ -1,6 +1,7 @@
 """The `quantwire` command."""
 
 import json
+import re
 import signal
 import sys
 import time
@@ -25,7 +26,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 Url = Annotated[
     str | None,
-    typer.Option(envvar="QUANTWIRE_URL", help=f"The server. By default {DEFAULT_URL}, or else this process."),
+    typer.Option(
+        envvar="QUANTWIRE_URL", help=f"The server, or unix://PATH. By default {DEFAULT_URL}, or else this process."
+    ),
 ]
 ApiKey = Annotated[str | None, typer.Option(envvar="QUANTWIRE_API_KEY", help="Its key, if it has one.")]
 Pipelines = Annotated[Path | None, typer.Option(help="Compute in this process, with this YAML file's pipelines.")]
@@ -120,7 +123,11 @@ def ops(url: Url = None, api_key: ApiKey = None, pipelines: Pipelines = None) ->
 
 
 def _advice(error: Exception) -> str:
-    if isinstance(error, TransportError) and "refused" in str(error) and "proxy" not in str(error):
+    if (
+        isinstance(error, TransportError)
+        and re.search("refused|No such file", str(error))
+        and "proxy" not in str(error)
+    ):
         return "; start one with quantwire-server, or point --url at it"
     return "; give it with --api-key or QUANTWIRE_API_KEY" if isinstance(error, AuthError) else ""
 

@@ -1,14 +1,16 @@
 """The two clients. They differ only in whether they block or are awaited."""
 
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import httpx
+from numpy.typing import NDArray
 
+from quantwire import arrays
 from quantwire.methods import Methods
 from quantwire.transports.base import Flow, Transport
 from quantwire.transports.http import HttpTransport, Verify
@@ -51,12 +53,18 @@ class _Opened:
         headers: Mapping[str, str] | None = None,
         verify: Verify = True,
         transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None = None,
+        shared_memory: bool = False,
     ) -> None:
         """`timeout` is in seconds, for a whole call. A 503 or a broken connection is tried again `retries` times."""
         settings: dict[str, Any] = {"api_key": api_key, "timeout": timeout, "retries": retries, "encoding": encoding}
         settings |= {"headers": headers, "verify": verify, "transport": transport}
-        self.transport = HttpTransport(url, **settings)
-        self._open_again = partial(type(self), url, **settings)
+        if shared_memory:
+            from quantwire.transports.shared_memory import SharedMemoryTransport  # Not every system can import it.
+
+            self.transport = SharedMemoryTransport(url, **settings)
+        else:
+            self.transport = HttpTransport(url, **settings)
+        self._open_again = partial(type(self), url, **settings, shared_memory=shared_memory)
 
     @classmethod
     def local(cls, device: str = "auto", pipelines: str | os.PathLike[str] | None = None) -> Self:
@@ -67,6 +75,10 @@ class _Opened:
         if cls._may_block:  # Otherwise the first call starts it, on a thread.
             transport.start()
         return client
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> NDArray[Any]:
+        """An uninitialised array that this client passes with no copy, as an input or as `out=`. It is not awaited."""
+        return arrays.empty(shape, dtype, self.transport.allocate)
 
     def __reduce__(self) -> tuple[Callable[[], Any], tuple[()]]:
         return self._open_again, ()

@@ -62,7 +62,8 @@ class Binding:
             raise ArgumentError(
                 "x holds NaN, which has no integer or 4-bit float code; replace it first, or quantize to an 8-bit float"
             )
-        return {
-            name: Tensor(*self.outputs[name], main if space == MAIN else further[places[space].span])
-            for name, _, space in plan.outputs
-        }
+        results = {}
+        for name, _, space in plan.outputs:
+            dtype, shape = self.outputs[name]
+            results[name] = Tensor(dtype, shape, main if space == MAIN else further[places[space].span])
+        return results

@@ -67,6 +67,8 @@ SHRINK, GROW = 2.0**-80, 2.0**100
 """A row whose float32 squares overflow, or vanish, is normalised again at one of these scales."""
 VANISHING_SQUARES, GROWABLE_MEAN = 2.0**-80, 2.0**-16
 """Squares vanish if their sum, with epsilon, is below the first. Only a constant row has a mean above the second."""
+SAFE_LENGTHS, WIDE_RESCALE = (2.0**-400, 2.0**500), 2.0**600
+"""Outside these, float64 squares vanish or overflow, and the row is normalised again at another scale."""
 
 
 def padded(size: int) -> int:

@@ -34,6 +34,9 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
+    uds: Path | None = Field(None, description="a Unix socket to listen on too, for its owner's user and group")
+    workers: int = Field(1, ge=1, le=1024, description="processes behind the one port")
+    shared_memory: bool = Field(False, description="let callers on this host pass tensors through /dev/shm")
     device: str = Field("auto", pattern=DEVICE_PATTERN, description="auto, cpu, cuda or cuda:N")
     pipelines: Path | None = Field(None, description="YAML file of named pipelines")
     api_key: Annotated[list[SecretStr], NoDecode] = Field(
@@ -67,6 +70,8 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _refuse_open_door(self) -> Self:
+        if self.shared_memory and self.workers > 1:
+            raise ValueError("--shared-memory conflicts with --workers, since a region belongs to one process")
         if self.api_key and self.no_auth:
             raise ValueError("--api-key conflicts with --no-auth; give one of them")
         if not (self.api_key or self.no_auth or self.check or self.is_private):

@@ -1,12 +1,13 @@
 import json
 import subprocess
+import sys
 
 import pytest
 import yaml
 
 from quantwire_kernels.engine.pipeline_file import load_pipelines
 from quantwire_service.commands.serve import DRAIN_SECONDS, LAME_DUCK_SECONDS
-from tests.support.server import ROOT, TOOLS, environment
+from tests.support.server import ROOT, TOOLS, environment, running_server
 
 pytestmark = pytest.mark.deploy
 
@@ -44,6 +45,19 @@ def test_compose(file, devices):
         assert int(server["stop_grace_period"].rstrip("s")) > DRAIN_SECONDS + LAME_DUCK_SECONDS
         assert ("nvidia" in str(server.get("deploy"))) == (device == "cuda")
     assert load_pipelines(ROOT / "deploy" / "pipelines" / "pipelines.yaml") == {}
+
+
+def test_the_sidecar_s_application_runs_against_its_server(tmp_path):
+    services = json.loads(compose("deploy/compose.sidecar.yml", QUANTWIRE_API_KEY="key").stdout)["services"]
+    server, application = services["quantwire"], services["application"]
+    assert (server["ipc"], application["ipc"]) == ("shareable", "service:quantwire")
+    assert f"USER {application['user']}" in (ROOT / "Dockerfile").read_text()
+    folder = application["volumes"][0]["target"]
+    assert application["volumes"][0] in server["volumes"]
+    variables = {name: value.replace(folder, str(tmp_path)) for name, value in server["environment"].items()}
+    with running_server(**variables | {"QUANTWIRE_PIPELINES": ""}):
+        command = [sys.executable, "-c", application["entrypoint"][-1].replace(folder, str(tmp_path))]
+        assert subprocess.check_output(command, env=environment(**application["environment"])) == b"0.015625\n"
 
 
 def test_the_manifests_probes_name_routes_that_need_no_key():

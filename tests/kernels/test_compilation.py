@@ -51,7 +51,7 @@ def test_a_new_row_count_needs_no_new_variant(width):
 @pytest.mark.parametrize("width", [7, 384])
 def test_a_plan_for_any_row_count_has_the_variants_of_one_for_a_given_count(width):
     engine, calls = Engine(make_backend("reference")), sample_calls(300, width, "float16")
-    passes = [pass_ for call in calls.values() for pass_ in engine.plan(call).prepared[0].program.plan.passes]
+    passes = [pass_ for call in calls.values() for pass_ in engine.plan(call).tasks[0].program.plan.passes]
     assert {specialise(pass_, 90).variant for pass_ in passes} == variants(calls.items()).keys()
 
 

@@ -17,7 +17,7 @@ SINGLE_OPS = [name for name in OPS if name != "chain"]
 
 
 def program_of(engine, call):
-    return engine.plan(call).prepared[0].program
+    return engine.plan(call).tasks[0].program
 
 
 def batch_call(op, items, **arguments):

@@ -1,4 +1,4 @@
-"""Every SDK test runs over HTTP and in process."""
+"""Every SDK test runs over HTTP and in process, and those of the clients also through shared memory."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from quantwire import Client
-from tests.support.server import environment, write_pipelines
+from tests.support.server import environment, running_server, write_pipelines
 
 # Pieces of a few kilobytes, so that small files are cut many times.
 COMMAND = (
@@ -21,14 +21,26 @@ def pipelines(tmp_path_factory):
     return write_pipelines(tmp_path_factory.mktemp("local"))
 
 
-@pytest.fixture(params=["http", "local"])
-def transport(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "transport" in metafunc.fixturenames:
+        is_of_clients = metafunc.module.__name__.endswith(("test_client", "test_batches", "test_tables"))
+        metafunc.parametrize("transport", ["http", "local", *["shared memory"] * is_of_clients])
+
+
+@pytest.fixture(scope="session")
+def sharing_server(pipelines):
+    with running_server("--shared-memory", "--pipelines", pipelines) as server:
+        yield server
 
 
 @pytest.fixture
-def qw(transport, server, pipelines):
-    with Client(server.url, retries=0) if transport == "http" else Client.local(pipelines=pipelines) as client:
+def qw(transport, server, pipelines, request, monkeypatch):
+    if transport == "shared memory":
+        monkeypatch.setattr("quantwire.transports.shared_memory.LEAST_SHARED_BYTES", 1)
+        client = Client(request.getfixturevalue("sharing_server").url, retries=0, shared_memory=True)
+    else:
+        client = Client(server.url, retries=0) if transport == "http" else Client.local(pipelines=pipelines)
+    with client:
         yield client
 
 

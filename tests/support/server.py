@@ -85,8 +85,13 @@ class Running:
         assert self.process.poll() is None, self.log
         return status_of(self.port, "/readyz") == 200
 
-    def metric(self, series):
-        lines = self.http.get("/metrics").text.splitlines()
+    def fresh_metric(self, series):
+        """Over a new connection, which any worker may take."""
+        with httpx.Client(base_url=self.url, verify=False) as client:
+            return self.metric(series, client)
+
+    def metric(self, series, client=None):
+        lines = (client or self.http).get("/metrics").text.splitlines()
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(series))
 
     def connect(self):

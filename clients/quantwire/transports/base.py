@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from quantwire_protocol.call import Call
-from quantwire_protocol.tensor import Tensor, Tensors
+from quantwire_protocol.tensor import Bytes, Tensor, Tensors
 
 T = TypeVar("T")
 
@@ -27,6 +29,10 @@ class Transport(ABC):
 
     @abstractmethod
     async def drive_async(self, flow: Flow[T]) -> T: ...
+
+    def allocate(self, size: int) -> Bytes:
+        """Memory that it passes with the fewest copies."""
+        return np.empty(size, np.uint8)
 
     def card(self) -> str | None:
         """The device whose tensors it takes where they are."""

@@ -16,7 +16,7 @@ import httpx
 
 from quantwire.transports.base import Flow, Transport
 from quantwire.transports.httpx_pool import HttpxPool
-from quantwire.transports.messages import Incoming, Outgoing
+from quantwire.transports.messages import Attempts, Incoming, Outgoing
 from quantwire.transports.sockets import SocketPool
 from quantwire_protocol.call import Call
 from quantwire_protocol.codecs import binary, json_text
@@ -41,8 +41,17 @@ def _parse_url(url: str) -> httpx.URL:
     except httpx.InvalidURL as error:
         raise ArgumentError(f"the URL {show(url)} is not valid: {error}") from None
     if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-        raise ArgumentError(f"the URL is {show(url)}; expected one like http://127.0.0.1:8000")
+        raise ArgumentError(f"the URL is {show(url)}; expected one like http://127.0.0.1:8000 or unix:///run/qw.sock")
     return parsed
+
+
+def _socket_path(url: str, transport: object) -> str | None:
+    scheme, _, path = url.partition(":")
+    if scheme.lower() != "unix" or path.partition("/")[0].isdigit():  # Or it is a host's name, before a port.
+        return None
+    if not (path := path.removeprefix("//")) or "\0" in path or transport:
+        raise ArgumentError(f"the URL is {show(url)}; expected one like unix:///run/qw.sock, without a transport")
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _headers(url: httpx.URL, api_key: str | None, given: Mapping[str, str]) -> dict[str, str]:
@@ -107,22 +116,26 @@ class HttpTransport(Transport):
             raise ArgumentError(f"encoding is {show(encoding)}; expected binary or base64")
         self._codec, self._retries = _CODECS[encoding], retries
         self._timeout = _FOREVER_SECONDS if timeout is None else min(timeout, _FOREVER_SECONDS)
-        address = _parse_url(url)
+        path = _socket_path(url, transport)
+        address = _parse_url("localhost" if path else url)
         sent, proxy = _headers(address, api_key, headers or {}), None if transport else _proxy_for(address)
         # As messages name it, without passwords.
-        self._peer = str(address.copy_with(userinfo=b""))
+        self._peer = url if path else str(address.copy_with(userinfo=b""))
         if proxy:
             self._peer += f" (through the proxy {proxy.partition('://')[2].rpartition('@')[2]})"
         self._pool: SocketPool | HttpxPool
         if address.scheme == "http" and not (transport or proxy or address.userinfo) and os.name == "posix":
-            self._pool = SocketPool(address, sent)
+            self._pool = SocketPool(address, sent, path)
         else:
             self._pool = HttpxPool(address, sent, _ssl_context(verify), proxy, transport)
 
     def send(self, call: Call, into: Tensor | None = None) -> Flow[Sequence[Tensors]]:
-        name = call.op if call.op.isascii() and call.op.isidentifier() else quote(call.op, safe="", errors="replace")
         codec = self._codec
-        return self._fetch(f"/v1/ops/{name}", codec.read_outputs, codec.CONTENT_TYPE, codec.encode_call(call))
+        return self._fetch(self._path_of(call.op), codec.read_outputs, codec.CONTENT_TYPE, codec.encode_call(call))
+
+    @staticmethod
+    def _path_of(op: str) -> str:
+        return f"/v1/ops/{op if op.isascii() and op.isidentifier() else quote(op, safe='', errors='replace')}"
 
     def offered(self) -> Flow[dict[str, Any]]:
         def read(body: Bytes) -> dict[str, Any]:
@@ -169,18 +182,26 @@ class HttpTransport(Transport):
             return await self._pool.exchange_async(request)
 
     def _fetch(
-        self, path: str, read: Callable[[Bytes], T], content_type: str | None = None, parts: Sequence[Part] = ()
+        self,
+        path: str,
+        read: Callable[[Bytes], T],
+        content_type: str | None = None,
+        parts: Sequence[Part] = (),
+        attempts: Attempts | None = None,
     ) -> Flow[T]:
         """Ops change nothing on the server, so any of them may be sent again."""
-        request = Outgoing(path, content_type, parts, time.monotonic() + self._timeout)
+        request = Outgoing(path, content_type, parts, time.monotonic() + self._timeout, attempts)
         error: QuantwireError
         attempt = 0
         while True:
             try:
+                request.count_unanswered()
                 reply: Incoming = yield request
             except _FAILURES as failure:
                 error, may_retry, asked = self._unanswered(failure), not _is_lasting(failure), b""
             else:
+                if reply.status == 200 or b"x-request-id" in reply.headers:  # Not a gateway that gave up.
+                    request.count_unanswered(-1)
                 if reply.status == 200:
                     try:
                         return read(reply.body)

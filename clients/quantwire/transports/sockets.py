@@ -124,8 +124,9 @@ def _read_reply(connection: socket.socket) -> Waits[tuple[Incoming, bool]]:
 class SocketPool:
     """Safe across threads: a connection belongs to one call at a time."""
 
-    def __init__(self, url: httpx.URL, headers: Mapping[str, str]) -> None:
-        self._address = url.raw_host.decode(), url.port or 80
+    def __init__(self, url: httpx.URL, headers: Mapping[str, str], path: str | None = None) -> None:
+        """With a path, it connects to that Unix socket."""
+        self._address, self._path = (url.raw_host.decode(), url.port or 80), path
         self._prefix = url.raw_path.decode().rstrip("/")
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._idle: list[socket.socket] = []
@@ -135,12 +136,14 @@ class SocketPool:
         if connection := self._take():
             with suppress(ConnectionError):  # The server may have closed it while it was idle.
                 return self._polling(connection, request)
+            request.count_unanswered()
         return self._polling(self._connect(request.time_left()), request)
 
     async def exchange_async(self, request: Outgoing) -> Incoming:
         if connection := self._take():
             with suppress(ConnectionError):
                 return await self._on_the_loop(connection, request)
+            request.count_unanswered()
         return await self._on_the_loop(await asyncio.to_thread(self._connect, request.time_left()), request)
 
     def close(self) -> None:
@@ -188,8 +191,14 @@ class SocketPool:
             return None
 
     def _connect(self, timeout: float) -> socket.socket:
-        connection = socket.create_connection(self._address, timeout)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._path:
+            with socket.socket(socket.AF_UNIX) as attempt:
+                attempt.settimeout(timeout)
+                attempt.connect(self._path)
+                connection = attempt.dup()
+        else:
+            connection = socket.create_connection(self._address, timeout)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setblocking(False)
         return connection
 

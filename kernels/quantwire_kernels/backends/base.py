@@ -92,7 +92,7 @@ class Task:
 
 
 def reference_bytes(pass_: Pass, grid: Grid) -> int:
-    """The memory that torch takes for a pass. Every back end leaves it those whose work type is not float32."""
+    """The memory that torch takes for a pass."""
     same_type = pass_.sink and pass_.source.dtype == pass_.sink.dtype == pass_.work
     in_place = same_type and all(each.primitive in ARITHMETIC and not each.operands for each in pass_.code)
     return grid.rows * grid.width * (BITS[pass_.work] // 8 if in_place else _TEMPORARY_BYTES)

@@ -1,6 +1,6 @@
 """Each primitive in plain torch, on any device.
 
-This is the oracle for the tuned back ends, and the path for float64 and for exact integer arithmetic.
+This is the oracle for the tuned back ends, and the path for the float64 and integer work that they lack.
 """
 
 from collections.abc import Sequence
@@ -12,13 +12,20 @@ import numpy as np
 import torch
 
 from quantwire_kernels.binding import Binding
-from quantwire_kernels.plan import MIN_SCALE, Access, Bands, Buffer, Instruction, Pass, Primitive
+from quantwire_kernels.plan import (
+    MIN_SCALE,
+    SAFE_LENGTHS,
+    WIDE_RESCALE,
+    Access,
+    Bands,
+    Buffer,
+    Instruction,
+    Pass,
+    Primitive,
+)
 from quantwire_kernels.sizes import size_at
 from quantwire_protocol.dtypes import BITS, FLOATS, INTEGERS, LIMITS, NUMPY
 from quantwire_protocol.tensor import Bytes
-
-_SAFE_LENGTHS, _RESCALE = (2.0**-400, 2.0**500), 2.0**600
-"""Outside these, float64 squares vanish or overflow, and the row is normalised again at another scale."""
 
 
 class Memory(NamedTuple):
@@ -165,9 +172,11 @@ def _normalize(values: torch.Tensor, instruction: Instruction, pass_: Pass, memo
     rows = _rows(exact, _from_first(exact, instruction, pass_, memory) if centers else None)
     scale = torch.ones_like(rows.length)
     if pass_.work == "float64":
-        least, most = _SAFE_LENGTHS
+        least, most = SAFE_LENGTHS
         vanishes = (rows.length + (epsilon if is_l2 else epsilon**0.5) < least) & (exact[:, :1].abs() < 1)
-        scale = torch.where(vanishes, scale * _RESCALE, torch.where(rows.length <= most, scale, scale / _RESCALE))
+        scale = torch.where(
+            vanishes, scale * WIDE_RESCALE, torch.where(rows.length <= most, scale, scale / WIDE_RESCALE)
+        )
         if (scale != 1).any():
             exact = exact * scale
             again = _rows(exact, exact - exact[:, :1] if centers else None)

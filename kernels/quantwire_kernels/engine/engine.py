@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from math import prod
+from operator import attrgetter
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from quantwire_protocol.ops import OPS
 from quantwire_protocol.tensor import Tensor, Tensors
 
 MAX_PREPARED = 1024
+_DATA = attrgetter("data")
 
 
 class Engine:
@@ -76,30 +78,34 @@ class Engine:
 
     def plan(self, call: Call) -> Job:
         job = Job(call, self.backend)
-        for tensors in self._items(call):
-            self._add(job, call, tensors)
+        if call.items is None:
+            self._add(job, call, call.tensors)
+        else:
+            finish(self._add_items(job, call))
         return job
 
     def plan_in_turns(self, call: Call) -> Routine[Job]:
         """For a batch, each of whose items may be of a new kind."""
-        job = Job(call, self.backend)
-        for tensors in self._items(call):
+        return self._add_items(Job(call, self.backend), call)
+
+    def _add_items(self, job: Job, call: Call) -> Routine[Job]:
+        self._require_known(call.op)
+        for tensors in call.each():
             self._add(job, call, tensors)
             yield None
         return job
 
-    def _items(self, call: Call) -> list[Tensors]:
-        if call.op not in OPS and call.op not in self.pipelines:
-            raise unknown_op(call.op, self.pipelines)
-        return call.each()
+    def _require_known(self, op: str) -> None:
+        if op not in OPS and op not in self.pipelines:
+            raise unknown_op(op, self.pipelines)
 
     def _add(self, job: Job, call: Call, tensors: Tensors) -> None:
         try:
             found = self._look_up(call.op, call.arguments, signature_of(tensors), call.columns)
         except QuantwireError as error:
-            raise call.blame(error, len(job.prepared)) from None
+            raise call.blame(error, len(job.tasks)) from None
         if isinstance(found, Prepared):
-            job.add(found, [tensor.data for tensor in tensors.values()] + found.resident)
+            job.add(found, [*map(_DATA, tensors.values()), *found.resident])
         else:
             plain = with_numbers(call._replace(tensors=tensors), found)
             self._add(job, plain, plain.tensors)
@@ -108,6 +114,7 @@ class Engine:
         self, op: str, arguments: str, signature: Signature, columns: frozenset[str] | None
     ) -> Prepared | list[str]:
         """Where tensors stand for numbers, the plan depends on their values, and this returns their paths."""
+        self._require_known(op)
         kind, resident = Kind(op, arguments, signature, columns), []
         if op in self.pipelines:
             pipeline = self.pipelines[op]

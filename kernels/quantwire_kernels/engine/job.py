@@ -32,15 +32,13 @@ class Prepared:
 class Job:
     def __init__(self, call: Call, backend: Backend) -> None:
         self._call, self._backend = call, backend
-        self.prepared: list[Prepared] = []
-        """For each item, as are its inputs."""
-        self._inputs: list[list[Bytes]] = []
+        self.tasks: list[Task] = []
+        """One for each item."""
         self.nanoseconds = self.verifying_bytes = self._output_bytes = self._passing_bytes = 0
         self.must_compile = False
 
     def add(self, prepared: Prepared, inputs: list[Bytes]) -> None:
-        self.prepared.append(prepared)
-        self._inputs.append(inputs)
+        self.tasks.append(Task(prepared.program, prepared.binding, inputs))
         self.nanoseconds += prepared.nanoseconds
         self.verifying_bytes += prepared.verifying_bytes
         self._output_bytes += prepared.output_bytes
@@ -52,17 +50,17 @@ class Job:
         """Beyond the call's own tensors. Items take turns with what they need only while they run."""
         size = self._output_bytes + self._passing_bytes
         if self._backend.copies_inputs:
-            size += sum({id(data): len(data) for inputs in self._inputs for data in inputs}.values())
+            size += sum({id(data): len(data) for task in self.tasks for data in task.inputs}.values())
         return size
 
     def over_outputs(self, measure: Callable[[Spec], int]) -> int:
-        return sum([measure(spec) for prepared in self.prepared for spec in prepared.binding.outputs.values()])
+        return sum([measure(spec) for task in self.tasks for spec in task.binding.outputs.values()])
 
     def verify(self) -> Routine[None]:
         """Refuses values that the op cannot work with."""
-        for index, (prepared, inputs) in enumerate(zip(self.prepared, self._inputs, strict=True)):
-            for rule in prepared.program.plan.rules:
-                tensor = Tensor(*spec_at(rule.spec, prepared.binding.rows), inputs[rule.position])
+        for index, task in enumerate(self.tasks):
+            for rule in task.program.plan.rules:
+                tensor = Tensor(*spec_at(rule.spec, task.binding.rows), task.inputs[rule.position])
                 try:
                     rule.require(rule.name, tensor.on_host().to_numpy(), rule.dtype)
                 except QuantwireError as error:
@@ -70,14 +68,14 @@ class Job:
                 yield None
 
     def compile(self) -> Routine[None]:
-        for prepared in self.prepared:
-            if not prepared.program.is_ready:
-                prepared.program.compile()
+        for task in self.tasks:
+            if not task.program.is_ready:
+                task.program.compile()
                 yield None
 
     def execute(self, into: Tensor | None = None) -> Routine[list[Tensors]]:
         """`into` may receive a lone item's `y`, if it has that dtype and shape and the call cannot be refused now."""
-        tasks = [Task(each.program, each.binding, inputs) for each, inputs in zip(self.prepared, self._inputs)]  # noqa: B905
+        tasks = self.tasks
         if into is not None:
             binding = tasks[0].binding
             if not binding.plan.status and binding.outputs.get(MAIN_OUTPUT) == into.spec:

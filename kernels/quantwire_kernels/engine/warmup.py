@@ -63,7 +63,7 @@ def _agree(found: Tensor, expected: Tensor, plan: Plan) -> bool:
 
 def compare(engine: Engine, reference: Engine, label: str, call: Call) -> None:
     """Bit for bit or, if the call has a sum in it, every value within a rounding."""
-    plan = engine.plan(call).prepared[0].program.plan
+    plan = engine.plan(call).tasks[0].program.plan
     (expected,) = reference.run(call)
     try:
         (outputs,) = engine.run(call)

@@ -18,6 +18,9 @@ from quantwire_kernels.plan import (
 from quantwire_kernels.sizes import blocks_in
 from quantwire_protocol.tensor import WHOLE, Blocks, Shape
 
+_SHORT_ROW = 16
+"""Rows this short cost more to index than blocks of the same length do."""
+
 
 class Operand(NamedTuple):
     """A dense array with one value for each block of x. Broadcasts and single axes are blocks too."""
@@ -90,7 +93,7 @@ def find_view(shape: Shape, pending: Sequence[Pending]) -> View | None:
         return View(0, prod(shape), prod(shape), flat=True)
     last = max((axis for axis, size in enumerate(shape) if size != 1), default=0)
     for split in range(min(1, last), last):
-        if (view := _view_at(shape, pending, split)) and view.block == view.width:
+        if (view := _view_at(shape, pending, split)) and (view.block == view.width or shape[last] < _SHORT_ROW):
             return view
     return _view_at(shape, pending, last)
 

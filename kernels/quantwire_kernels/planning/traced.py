@@ -35,7 +35,8 @@ class Traced:
         return prod(self.shape)
 
     def work_in(self, work: str) -> None:
-        if work != self.work:
+        """float64 steps never fuse, so each is summed as it would be alone, whichever kernel takes it."""
+        if work != self.work or work == "float64":
             self.materialize()
             self.work = work
 

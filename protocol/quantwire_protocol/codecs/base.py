@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from quantwire_protocol.call import Call
+from quantwire_protocol.codecs.windows import NO_REGIONS, Regions
 from quantwire_protocol.tensor import Bytes, Spec, Tensors
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class Request(NamedTuple):
     body: Bytes
     headers: Mapping[bytes, bytes]
     query: bytes = b""
+    regions: Regions = NO_REGIONS
 
 
 class Reply(NamedTuple):
@@ -42,6 +44,8 @@ class Exchange(NamedTuple):
     """The memory that encoding one output takes, if it is not sent from where it lies."""
     effort: int = 1
     """How long encoding takes for each of those bytes, beside base64."""
+    place_for_y: Callable[[Spec], Bytes | None] | None = None
+    """The caller's own memory, if y may be computed straight into it. It then needs no encoding."""
 
 
 Decoding = Generator[int, None, Exchange]

@@ -100,7 +100,7 @@ def write_document(document: Arguments, columns: frozenset[str] | None) -> bytes
         raise ArgumentError(f"cannot send these arguments: {error}") from None
 
 
-def write_call(call: Call, describe: Callable[[Any], object]) -> bytes:
+def write_call(call: Call, describe: Callable[[Any], object], more: Arguments | None = None) -> bytes:
     """Undoes `read_call`. `describe` takes a Tensor or, for a stack, a Joined."""
     document: Arguments = {}
     items = call.items
@@ -111,4 +111,4 @@ def write_call(call: Call, describe: Callable[[Any], object]) -> bytes:
     if items is not None:
         document["batch"] = [{path: describe(tensor) for path, tensor in item.items()} for item in items]
     shared = {path: describe(tensor) for path, tensor in call.tensors.items()}
-    return write_document(document | combine(call.op, thaw(call.arguments), shared), call.columns)
+    return write_document(document | combine(call.op, thaw(call.arguments), shared) | (more or {}), call.columns)

@@ -31,7 +31,7 @@ def main() -> None:
 
     try:
         settings = read_settings(sys.argv[1:], Settings)
-        from quantwire_service.commands.serve import run
+        from quantwire_service.commands.run import run
 
         sys.exit(run(settings))
     except StartError as error:

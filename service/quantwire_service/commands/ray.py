@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+from typing import Self
 
 import ray
-from pydantic import Field
+from pydantic import Field, model_validator
 from pydantic_settings import SettingsConfigDict
 from ray import serve
 
@@ -23,6 +24,12 @@ class RaySettings(Settings):
     min_replicas: int = Field(1, ge=1)
     max_replicas: int = Field(8, ge=1)
     call_timeout: float = Field(300, gt=0, description="seconds until Ray cuts a call off, stalled or not")
+
+    @model_validator(mode="after")
+    def _refuse_one_host_flags(self) -> Self:
+        if self.uds or self.shared_memory or self.workers > 1:
+            raise ValueError("--uds, --shared-memory and --workers are for quantwire-server; Ray has replicas")
+        return self
 
     @property
     def is_private(self) -> bool:

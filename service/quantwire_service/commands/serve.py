@@ -6,14 +6,17 @@ import os
 import signal
 import socket
 import threading
+from functools import partial
 from types import FrameType
+from typing import NoReturn
 
 import uvicorn
 
-from quantwire_service.commands.check import check
+from quantwire_service.commands.accepting import Acceptor
 from quantwire_service.http.app import App
 from quantwire_service.http.uvicorn_protocol import Connection
 from quantwire_service.runtime import malloc
+from quantwire_service.runtime.board import WARMING
 from quantwire_service.runtime.service import Service
 from quantwire_service.settings import Settings
 
@@ -25,11 +28,8 @@ KEEP_ALIVE_SECONDS = 75
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
-        settings = service.settings
         config = uvicorn.Config(
             App(service),
-            host=settings.host,
-            port=settings.port,
             loop="uvloop",
             http=Connection,
             ws="none",
@@ -50,9 +50,23 @@ class Server(uvicorn.Server):
         service.on_failure = self._give_up
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        threading.Thread(target=self._service.warm, name="quantwire-warm-up", daemon=True).start()
+        warming = threading.Thread(target=self._service.warm, name="quantwire-warm-up", daemon=True)
+        warming.start()
+        # A worker that replaces another leaves callers to its fellows until it can serve them.
+        while self._service.seat.board.phase[0] != WARMING and warming.is_alive() and not self.should_exit:
+            await asyncio.sleep(0.05)
+        seat = self._service.seat
+        if not self.should_exit:
+            await super().startup(sockets if seat.board.workers == 1 else [])
+            if seat.board.workers > 1:
+                new = partial(Connection, self.config, self.server_state, {})
+                self.servers.append(Acceptor(seat, sockets or [], self.server_state.connections, new))  # type: ignore[arg-type]
         self._watchers = [asyncio.create_task(self._service.watch()), asyncio.create_task(self._cut_stalled())]
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._service.seat.first_process not in (os.getpid(), os.getppid()):  # The supervisor was killed.
+            self.handle_exit(signal.SIGTERM, None)
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own handler raises the signal again at the end, which would make a clean exit non-zero.
@@ -79,16 +93,10 @@ def configure_process(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("quantwire").setLevel(settings.log_level.upper())
     logging.getLogger("uvicorn.error").setLevel(settings.log_level.upper())
-    malloc.keep_freed_memory(settings.max_inflight_bytes // 2)
+    malloc.keep_freed_memory(settings.max_inflight_bytes // 2 // settings.workers)
 
 
-def run(settings: Settings) -> int:
-    """Returns the exit status of `--check`; a server ends the process itself."""
-    configure_process(settings)
-    service = Service(settings)
-    if settings.check:
-        return check(service.device, service.pipelines)
-    Server(service).run()
+def end_process(status: int) -> NoReturn:
+    """An orderly exit would wait for threads that may be stuck in a compiler or on a dead device."""
     logging.shutdown()
-    # An orderly exit would wait for threads that may be stuck in a compiler or on a dead device.
-    os._exit(1 if service.failure else 0)
+    os._exit(status)

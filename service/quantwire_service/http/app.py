@@ -15,12 +15,14 @@ from quantwire_kernels.engine.catalog import unknown_op
 from quantwire_protocol.codecs import binary, json_text, kserve
 from quantwire_protocol.codecs.arrow import codec as arrow
 from quantwire_protocol.codecs.base import ARROW_FILE, ARROW_STREAM, BINARY, JSON, Decoding, Reply, Request
+from quantwire_protocol.codecs.windows import NO_REGIONS
 from quantwire_protocol.errors import ArgumentError, AuthError, MediaTypeError, QuantwireError, show
 from quantwire_service.http import compression
 from quantwire_service.http.auth import PUBLIC_PATHS, Keys
 from quantwire_service.http.body import BodyReader
 from quantwire_service.http.reply import error_reply, respond
 from quantwire_service.http.routes import make_api
+from quantwire_service.http.shared_memory_routes import CALLER
 from quantwire_service.runtime.dispatch import INLINE_ITEMS, dispatch, dispatch_batch
 from quantwire_service.runtime.service import Service
 from quantwire_service.runtime.visit import INLINE_BYTES, Visit
@@ -70,17 +72,18 @@ class App:
     ) -> Reply:
         """One request, from its headers to its reply."""
         service, query = self._service, scope["query_string"]
-        self._keys.authorize(headers)
+        caller = self._keys.authorize(headers)
         if op not in service.metrics.by_op:
             raise unknown_op(op, service.pipelines)
         service.require_ready()
         decode = kserve.decode if is_kserve else _decoder(headers.get(b"content-type", b""), query)
         body = await self._bodies.read(visit, scope, receive, headers)
-        exchange = await visit.decode(decode(Request(op, body, headers, query)))
+        regions = service.shared_memory.of(caller) if service.shared_memory else NO_REGIONS
+        exchange = await visit.decode(decode(Request(op, body, headers, query, regions)))
         if is_kserve:
             exchange = compression.as_asked(exchange, headers.get(b"accept-encoding"))
         run = dispatch_batch if exchange.call.is_batch else dispatch
-        results, encoding_bytes = await run(service, visit, exchange.call, exchange.encoding_bytes)
+        results, encoding_bytes = await run(service, visit, exchange.call, exchange)
         if encoding_bytes * exchange.effort > INLINE_BYTES or len(results) > INLINE_ITEMS:
             return await visit.offload(exchange.encode, results)
         return exchange.encode(results)
@@ -99,14 +102,14 @@ class App:
 
         service, op = self._service, infer[1] if infer else path[len(_OPS_PREFIX) :]
         metrics = service.metrics.by_op.get(op, service.metrics.unknown)
-        metrics.calls += 1
+        metrics.count_call()
         visit = Visit(service.budget, service.helpers)
         try:
             try:
                 status, reply = 200, await self._answer(visit, op, not is_v1, scope, receive, headers)
             except Exception as failure:
                 code, status, reply = self._refusal(failure, op, request_id)
-                metrics.errors[code] += 1
+                metrics.count_error(code)
                 status = 400 if infer and status == ArgumentError.status else status
             sent = await respond(scope, send, status, reply, request_id)
         finally:
@@ -126,7 +129,7 @@ class App:
 
         try:
             if scope["path"] not in PUBLIC_PATHS:
-                self._keys.authorize(headers)
+                scope[CALLER] = self._keys.authorize(headers)
         except AuthError as error:
             await respond(scope, send, error.status, error_reply(error), request_id)
         else:

@@ -20,10 +20,12 @@ class Keys:
         # Digests, so that the time taken shows nothing of a key's length either.
         self._digests = [_digest(key.get_secret_value().encode()) for key in keys]
 
-    def authorize(self, headers: Mapping[bytes, bytes]) -> None:
+    def authorize(self, headers: Mapping[bytes, bytes]) -> bytes:
+        """Returns what tells this caller from those with other keys."""
         if not self._digests:
-            return
+            return b""
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         digest = _digest(key.strip())
         if not sum(hmac.compare_digest(digest, known) for known in self._digests) or scheme.lower() != b"bearer":
             raise AuthError("the API key is missing or wrong; send it as Authorization: Bearer KEY")
+        return digest

@@ -52,4 +52,4 @@ def as_asked(exchange: Exchange, coding: bytes | None) -> Exchange:
     def encoding_bytes(spec: Spec) -> int:
         return spec.nbytes + (exchange.encoding_bytes(spec) if exchange.encoding_bytes else 0)
 
-    return Exchange(exchange.call, encode, encoding_bytes, _DEFLATE_EFFORT)
+    return exchange._replace(encode=encode, encoding_bytes=encoding_bytes, effort=_DEFLATE_EFFORT)

@@ -27,6 +27,7 @@ def make_router(service: Service) -> APIRouter:
     @router.get("/")
     async def server() -> dict[str, Any]:
         extensions = ["binary_tensor_data", "model_configuration", "parameters"]
+        extensions += ["system_shared_memory"] if service.shared_memory else []
         return {"name": "quantwire", "version": VERSION, "extensions": extensions}
 
     @router.get("/health/live")

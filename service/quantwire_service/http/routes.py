@@ -11,8 +11,8 @@ from quantwire_kernels.engine import catalog
 from quantwire_protocol import VERSION
 from quantwire_protocol.codecs.json_payloads import MAX_LIST_BYTES
 from quantwire_protocol.codecs.json_values import MAX_JSON_BYTES
-from quantwire_protocol.errors import MalformedError, NotFoundError, QuantwireError, show
-from quantwire_service.http import kserve_routes, openapi
+from quantwire_protocol.errors import ArgumentError, MalformedError, NotFoundError, QuantwireError, show
+from quantwire_service.http import kserve_routes, openapi, shared_memory_routes
 from quantwire_service.http.reply import error_reply
 from quantwire_service.runtime.service import Service
 
@@ -33,8 +33,9 @@ def make_api(service: Service) -> FastAPI:
     )
 
     @api.exception_handler(QuantwireError)
-    async def refused(_: Request, error: QuantwireError) -> Response:
-        return _refuse(error, error.status)
+    async def refused(request: Request, error: QuantwireError) -> Response:
+        is_kserve = request.scope["path"].startswith("/v2/")
+        return _refuse(error, 400 if is_kserve and error.status == ArgumentError.status else error.status)
 
     @api.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
@@ -60,14 +61,15 @@ def make_api(service: Service) -> FastAPI:
     @api.get("/metrics", tags=["health"], response_class=Response)
     async def metrics() -> Response:
         """Prometheus metrics."""
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     @api.get("/v1/ops", tags=["ops"])
     async def ops() -> dict[str, Any]:
         """The ops and pipelines with their arguments, and the server's limits."""
         return offered
 
-    api.include_router(kserve_routes.make_router(service), prefix="/v2", include_in_schema=False)
+    for router in (kserve_routes.make_router(service), shared_memory_routes.make_router(service.shared_memory)):
+        api.include_router(router, prefix="/v2", include_in_schema=False)
     document = openapi.with_ops(api.openapi())
     api.openapi = lambda: document  # type: ignore[method-assign]
     return api

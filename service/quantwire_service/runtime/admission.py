@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from typing import Any
 
 from quantwire_protocol.errors import TooLargeError, UnavailableError
 
@@ -9,6 +10,7 @@ MAX_WAITING = 256
 MAX_WAIT_SECONDS = 2.0
 SMALL_CALL_BYTES = 4 << 20
 _SMALL_CALLS_AT_LEAST = 8
+_POLL_SECONDS = 0.002
 
 
 class Ticket:
@@ -32,16 +34,15 @@ class Ticket:
                 f"is {budget.limit}; send it in smaller pieces"
             )
         more = min(self.used + expected, budget.limit) - self.held
-        is_full = budget.held + more > budget.limit or (budget.waiting and not self.held)
-        if is_full and not budget.has_reserve_for(self.held + more, more):
+        is_next = self.held or not budget.waiting
+        if not (is_next and budget.take(more)) and not budget.take_reserve(self.held + more, more):
             return budget.enqueue(self, more)
-        budget.held += more
         self.held += more
         return None
 
     def release(self) -> None:
         budget = self.budget
-        budget.held -= self.held
+        budget.ledger[budget.worker] -= self.held
         self.held = 0
         if budget.waiting:
             budget.wake()
@@ -50,18 +51,35 @@ class Ticket:
 class Budget:
     """For use on the event loop alone."""
 
-    def __init__(self, limit: int, reserve: int = 0) -> None:
-        """`reserve` is beyond the limit, and for small calls alone: large ones can neither take it nor go first."""
+    def __init__(self, limit: int, reserve: int = 0, ledger: Any = None, worker: int = 0) -> None:
+        """`reserve` is beyond the limit, and for small calls alone: large ones can neither take it nor go first.
+
+        `ledger` has what each of the server's workers holds.
+        """
         self.limit = limit
         self._reserve = reserve
-        self.held = 0
+        self.ledger, self.worker = ledger or [0], worker
+        self._is_polling = False
         self.waiting: deque[tuple[Ticket, int, asyncio.Future[None]]] = deque()
 
-    def has_reserve_for(self, call_bytes: int, more: int) -> bool:
+    @property
+    def held(self) -> int:
+        return sum(self.ledger)
+
+    def take(self, size: int, beyond_limit: int = 0) -> bool:
+        """It claims first and then looks, so that two workers cannot both take the last of the memory."""
+        ledger, worker = self.ledger, self.worker
+        ledger[worker] += size
+        if sum(ledger) <= self.limit + beyond_limit:
+            return True
+        ledger[worker] -= size
+        return False
+
+    def take_reserve(self, call_bytes: int, more: int) -> bool:
         """The largest that may use it get only half, so that their stalled uploads leave room for the smallest."""
         most = min(self._reserve // _SMALL_CALLS_AT_LEAST, SMALL_CALL_BYTES)
         open_to_it = self._reserve if call_bytes <= most // _SMALL_CALLS_AT_LEAST else self._reserve // 2
-        return call_bytes <= most and self.held + more <= self.limit + open_to_it
+        return call_bytes <= most and self.take(more, open_to_it)
 
     def enqueue(self, ticket: Ticket, size: int) -> "asyncio.Future[None]":
         # If all that is held belongs to calls that wait for more, none of it will ever come free.
@@ -86,7 +104,16 @@ class Budget:
 
         timer = loop.call_later(MAX_WAIT_SECONDS, give_up)
         granted.add_done_callback(leave)
+        if len(self.ledger) > 1 and not self._is_polling:
+            self._poll()
         return granted
+
+    def _poll(self) -> None:
+        """Other workers give memory back without saying so."""
+        self.wake()
+        self._is_polling = bool(self.waiting)
+        if self._is_polling:
+            asyncio.get_running_loop().call_later(_POLL_SECONDS, self._poll)
 
     def wake(self) -> None:
         passed_over = False
@@ -94,9 +121,8 @@ class Budget:
             ticket, size, granted = entry
             if granted.done():
                 continue
-            if self.held + size <= self.limit and (ticket.held or not passed_over):
+            if (ticket.held or not passed_over) and self.take(size):
                 self.waiting.remove(entry)
-                self.held += size
                 ticket.held += size
                 granted.set_result(None)
             else:

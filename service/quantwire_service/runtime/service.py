@@ -3,20 +3,27 @@
 import asyncio
 import gc
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count
+from typing import NamedTuple
+
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from quantwire_kernels.backends.choose import choose_device
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.pipeline_file import load_pipelines
+from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_kernels.engine.sample_calls import example_call
 from quantwire_kernels.engine.warmup import start_for_serving
 from quantwire_protocol.errors import StartError, UnavailableError
 from quantwire_protocol.ops import Scale
 from quantwire_service.runtime import malloc
 from quantwire_service.runtime.admission import Budget
-from quantwire_service.runtime.metrics import Metrics
+from quantwire_service.runtime.board import DRAINING, READY, WARMING, Board
+from quantwire_service.runtime.metrics import Metrics, counters_for
+from quantwire_service.runtime.regions import SharedMemory
 from quantwire_service.runtime.worker import Turn, Worker
 from quantwire_service.settings import Settings
 
@@ -33,18 +40,44 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory"))
 
 
+async def _drop_abandoned(shared: SharedMemory) -> None:
+    while True:
+        await asyncio.sleep(1)
+        shared.drop(await asyncio.to_thread(shared.abandoned))
+
+
+class Seat(NamedTuple):
+    """One process's part in a server."""
+
+    board: Board
+    worker: int
+    pipelines: dict[str, Pipeline]
+    first_process: int
+
+    @classmethod
+    def alone(cls, settings: Settings) -> "Seat":
+        pipelines = load_pipelines(settings.pipelines)
+        return cls(Board(1, counters_for(pipelines)), 0, pipelines, os.getpid())
+
+
 class Service:
     engine: Engine
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, seat: Seat | None = None) -> None:
         self.settings = settings
-        self.pipelines = load_pipelines(settings.pipelines)
+        self.seat = board, worker, self.pipelines, first_process = seat or Seat.alone(settings)
+        board.pids[worker], self._compiles_told = os.getpid(), 0
+        self.shared_memory = SharedMemory() if settings.shared_memory else None
         self.device, self.fallback = choose_device(settings.device)
         if self.fallback:
             log.warning("serving from the CPU, though this machine has a GPU: %s", self.fallback)
-        self.budget = Budget(settings.max_inflight_bytes, reserve=settings.max_inflight_bytes // _RESERVED_SHARE)
-        self.metrics = Metrics(self.pipelines, self.gauges)
+        self.budget = Budget(
+            settings.max_inflight_bytes, settings.max_inflight_bytes // _RESERVED_SHARE, board.held, worker
+        )
+        self.metrics = Metrics(self.pipelines, board, worker, first_process)
         self.phase = "warming"
+        """This process's own. The board has the whole server's."""
+        self._servers_phase = board.phase
         self.failure: str | None = None
         self.on_failure: Callable[[], None] = lambda: None
         self.device_worker = Worker("device", threads=1)
@@ -64,7 +97,10 @@ class Service:
         malloc.return_freed_memory()
         if self.phase == "warming":
             self.phase = "ready"
-            log.info("ready, with %d pipelines", len(self.pipelines))
+            self.seat.board.is_warm[self.seat.worker] = True
+            if self._servers_phase[0] == WARMING and all(self.seat.board.is_warm):
+                self._servers_phase[0] = READY
+                log.info("ready, with %d pipelines", len(self.pipelines))
 
     def drain(self) -> None:
         if self.phase != "failed":
@@ -90,9 +126,10 @@ class Service:
             raise UnavailableError("the server has failed")
 
     def require_ready(self) -> None:
-        if self.phase != "ready":
+        if self.phase != "ready" or self._servers_phase[0] != READY:
             self.require_alive()
-            raise UnavailableError(f"the server is {self.phase}; try again")
+            is_draining = self.phase == "draining" or self._servers_phase[0] == DRAINING
+            raise UnavailableError(f"the server is {'draining' if is_draining else 'warming'}; try again")
 
     def describe(self) -> dict[str, str | None]:
         return {
@@ -102,18 +139,40 @@ class Service:
             "fallback": self.fallback,
         }
 
-    def gauges(self) -> tuple[Budget, Engine | None]:
-        return self.budget, getattr(self, "engine", None)
+    def render_metrics(self) -> bytes:
+        self._tell_the_board()
+        gauges: list[Metric] = [
+            GaugeMetricFamily("quantwire_inflight_limit_bytes", "Memory that calls may hold", self.budget.limit)
+        ]
+        if hasattr(self, "engine"):
+            gauges.append(
+                backend := GaugeMetricFamily("quantwire_backend", "The back end in use", labels=["backend", "device"])
+            )
+            backend.add_metric([self.engine.backend.name, self.engine.backend.device], 1)
+        if self.shared_memory:
+            size = sum(region.size for region in self.shared_memory.regions())
+            gauges.append(GaugeMetricFamily("quantwire_shared_memory_bytes", "In registered regions", size))
+        return self.metrics.render(gauges)
+
+    def _tell_the_board(self) -> None:
+        board, worker = self.seat.board, self.seat.worker
+        compiles = self.engine.backend.compiles if hasattr(self, "engine") else 0
+        board.compiles[worker] += compiles - self._compiles_told
+        board.waiting[worker], self._compiles_told = len(self.budget.waiting), compiles
 
     async def watch(self) -> None:
-        await asyncio.gather(self._trim_when_idle(), *([] if self.device == "cpu" else [self._watch_card()]))
+        watchers = [self._trim_when_idle()]
+        watchers += [] if self.device == "cpu" else [self._watch_card()]
+        watchers += [_drop_abandoned(self.shared_memory)] if self.shared_memory else []
+        await asyncio.gather(*watchers)
 
     async def _trim_when_idle(self) -> None:
         calls, quiet = 0, IDLE_SECONDS
         while True:
             await asyncio.sleep(1)
+            self._tell_the_board()
             calls, before = self.metrics.calls, calls
-            quiet = quiet + 1 if calls == before and not self.budget.held else 0
+            quiet = quiet + 1 if calls == before and not self.seat.board.held[self.seat.worker] else 0
             if quiet == IDLE_SECONDS:
                 await asyncio.to_thread(malloc.return_freed_memory)
                 if self.phase == "ready":

@@ -4,63 +4,31 @@ The records form segments, each of which starts with a load. A segment is either
 store, or a reduction of the rows that the load points to, followed by a record for each thing that it stores.
 """
 
-from enum import IntEnum, auto
 from itertools import accumulate
+from math import gcd
 from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 
 from quantwire_kernels.backends.cpu.machine import LANES, SLOT, Opcode
+from quantwire_kernels.backends.cpu.records import HEAD, RECORD, Place, Step
 from quantwire_kernels.backends.cpu.reductions import Reduction
 from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, Access, Buffer, Grid, Instruction, Pass, Primitive, RowTerm
 from quantwire_kernels.sizes import MANY_ROWS
-from quantwire_protocol.dtypes import BITS, LIMITS
+from quantwire_protocol.dtypes import BITS, INTEGERS, LIMITS
 
 TILE = 2048
 """Elements worked on together: with its operands, a tile stays in the first-level cache."""
+WIDEST_SHARED_ROW = TILE // 2
+"""A wider row has a tile to itself."""
 PIECE = 16384
 """The longest stretch for which operands are laid out at once."""
 SPARE = 2 * TILE + 256
 """Room for a copy of a tile of short rows."""
 STAGE_BYTES = 8 * LANES
-_MAX_TERMS = 8
 
 
-class Place(IntEnum):
-    """What a record's address is."""
-
-    MEMORY = auto()
-    """It moves along with the elements, as does HELD."""
-    HELD = auto()
-    STAGING = auto()
-    NUMBER = auto()
-    FIXED = auto()
-    PER_ROW = auto()
-    PER_BLOCK = auto()
-    PER_ELEMENT = auto()
-
-
-def _layout(integers: str, *others: Any) -> np.dtype[Any]:
-    return np.dtype([*((name, np.int64) for name in integers.split()), *others], align=True)
-
-
-HEAD = _layout(
-    "band_rows tile_rows tile_width piece records buffers groups source_bits sink_bits "
-    "staging_at stats_at spare_at held_at operands_at slots_at laid_out_at workspace_bytes "
-    "rows width block band_period tiles tiles_per_share odd_nibble prefetches streams"
-)
-"""From `rows` on, the kernel fills it in for each call."""
-RECORD = _layout(
-    "opcode number_opcode place space offset bits stride row_stride term_count buffer segment_length reduction number",
-    ("terms", np.int64, (_MAX_TERMS, len(RowTerm._fields))),
-    ("least", np.float32),
-    ("most", np.float32),
-)
-"""`row_stride` is set where the terms come to `row * row_stride`. `number_opcode` serves where one value does.
-
-`number` counts back from the end of a launch's words, where the plan's numbers lie in reverse.
-"""
-
+_WIDE_OPERANDS = {"float64", "float32"}
 _Fields = dict[str, Any]
 _HELD_ROWS: _Fields = {"place": Place.HELD}
 
@@ -86,7 +54,8 @@ def _indexed(access: Access) -> _Fields:
 
 
 class _Assembler:
-    def __init__(self, source: Buffer) -> None:
+    def __init__(self, source: Buffer, width: int) -> None:
+        self._width = width
         self.records: list[_Fields] = []
         self.operand_buffers = 0
         self._load = _transfer("load", source.dtype, _at(source, Place.MEMORY))
@@ -106,7 +75,11 @@ class _Assembler:
                 self._run.append({"opcode": Opcode[primitive.name], **_at(operands[0].buffer, Place.FIXED)})
             case Primitive.CENTER | Primitive.RMS | Primitive.L2:
                 self._reduce(primitive, operands, number=number)
-                self._load = _transfer("load", "float32", _HELD_ROWS)
+                if self._width > WIDEST_SHARED_ROW:  # This spares the row a trip through the cache.
+                    opcode = Opcode.RESCALE_BY_DIVIDING if primitive is Primitive.L2 else Opcode.RESCALE
+                    self._run.append({"opcode": opcode, "place": Place.SPARE})
+                else:
+                    self._load = _transfer("load", "float32", _HELD_ROWS)
             case Primitive.FIT:
                 least, most = LIMITS[dtype]
                 self._reduce(primitive, operands, most=most, least=least if operands[1:] else 0)
@@ -145,12 +118,20 @@ class _Assembler:
 
 def _tile_shape(pass_: Pass, grid: Grid) -> tuple[int, int]:
     """Several whole rows, or part of one. A reduction's rows and blocks are never cut."""
-    if grid.width <= TILE // 2:
-        return min(TILE // grid.width, grid.rows), grid.width
+    if grid.width <= WIDEST_SHARED_ROW:
+        is_elementwise = pass_.work == "float32" and not (pass_.primitives & (NORMS | BLOCK_REDUCTIONS) or pass_.bands)
+        rows = (2 * TILE if is_elementwise else TILE) // grid.width
+        # Tiles of whole vectors, or at least of whole cache lines, keep every store aligned.
+        multiple = next(
+            each for each in (LANES // gcd(grid.width, LANES), 16 // gcd(grid.width, 16), 1) if each <= rows
+        )
+        return min(rows - rows % multiple, grid.rows), grid.width
     if pass_.primitives & NORMS:
         return 1, grid.width
     if pass_.primitives & BLOCK_REDUCTIONS:
         return 1, min(grid.width, grid.block * max(1, 2 * TILE // grid.block))
+    if pass_.work == "float64":
+        return 1, min(grid.width, TILE)
     return 1, min(grid.width, PIECE // 2 if pass_.bands else PIECE)
 
 
@@ -179,29 +160,87 @@ class Encoded(NamedTuple):
     workspace_bytes: int
 
 
-def encode(pass_: Pass) -> Encoded:
-    assembler = _Assembler(pass_.source)
+def scales_integers(pass_: Pass) -> bool:
+    dtype = pass_.source.dtype
+    is_plain = all(
+        not each.operands and (each.primitive in (Primitive.MUL, Primitive.ADD) or each.dtype == dtype)
+        for each in pass_.code
+    )
+    keeps_dtype = pass_.sink is not None and pass_.sink.dtype == dtype
+    return pass_.work in INTEGERS and BITS[dtype] >= 8 and keeps_dtype and is_plain
+
+
+def can_encode(pass_: Pass) -> bool:
+    """What is left is rare, and goes through torch."""
+    if pass_.work == "float32" or scales_integers(pass_):
+        return True
+    if pass_.source.dtype != "float64" or not pass_.sink or not pass_.code or pass_.bands:
+        return False
+    code = [instruction for instruction in pass_.code if instruction.primitive is not Primitive.FLAG_NAN]
+    operands = {each.buffer.dtype for instruction in code for each in instruction.operands}
+    starts_on_bytes = pass_.flat or not pass_.width % 2
+    splits_bytes = BITS[pass_.sink.dtype] == 4 and not (
+        starts_on_bytes and (pass_.block == pass_.width or not pass_.block % 2)
+    )
+    return (
+        not splits_bytes
+        and operands <= _WIDE_OPERANDS
+        and all(each.name in Step.__members__ for each in pass_.primitives)
+    )
+
+
+def _float32_records(pass_: Pass) -> tuple[list[_Fields], int]:
+    """And how many operands need a buffer."""
+    assembler = _Assembler(pass_.source, pass_.grid(MANY_ROWS).width)
     for instruction in pass_.code:
         assembler.add(instruction)
     if pass_.sink:
         assembler.store(pass_.sink.dtype, _at(pass_.sink, Place.MEMORY))
-    records, grid = assembler.records, pass_.grid(MANY_ROWS)
+    return assembler.records, assembler.operand_buffers
+
+
+def _wide_records(pass_: Pass) -> list[_Fields]:
+    """The source, a record for each instruction and for each thing that a reduction stores, and the sink."""
+    assert pass_.sink
+    sink = {**_at(pass_.sink, Place.MEMORY), "bits": BITS[pass_.sink.dtype]}
+    if scales_integers(pass_):
+        return [{**_at(pass_.source, Place.MEMORY), "opcode": Step.SCALE_INTEGERS}, sink]
+    records = [_at(pass_.source, Place.MEMORY)]
+    for primitive, operands, number, dtype in pass_.code:
+        own = [_indexed(each) | {"bits": BITS[each.buffer.dtype]} for each in operands]
+        record = {"opcode": Step[primitive.name], "place": Place.NUMBER, "bits": 64, "number": number or 0}
+        if primitive in NORMS | BLOCK_REDUCTIONS:
+            least, most = LIMITS[dtype] if dtype else (0, 0)
+            limits = {"least": least if operands[1:] else 0, "most": most}
+            records += [record | limits | {"place": Place.HELD, "segment_length": 1 + len(own)}, *own]
+        else:
+            records.append(record | (own[0] if own else {}) | {"segment_length": 1})
+    return [*records, sink | {"number_opcode": Opcode[f"store_{pass_.sink.dtype}".upper()]}]
+
+
+def encode(pass_: Pass) -> Encoded:
+    is_wide, grid = pass_.work != "float32", pass_.grid(MANY_ROWS)
+    records, buffers = (_wide_records(pass_), 0) if is_wide else _float32_records(pass_)
     tile_rows, tile_width = _tile_shape(pass_, grid)
     elements, block = tile_rows * tile_width, min(grid.block, grid.width)
     in_blocks = block < grid.width and any(each["place"] is Place.PER_BLOCK and "opcode" in each for each in records)
     head = {
+        "is_wide": is_wide,
         "band_rows": grid.bands.rows if grid.bands else 0,
         "tile_rows": tile_rows,
         "tile_width": tile_width,
         "piece": _padded(min(elements, 2 * TILE if in_blocks else PIECE)),
         "records": len(records),
-        "buffers": assembler.operand_buffers,
+        "buffers": buffers,
         "groups": _padded(tile_width if grid.bands else tile_rows * -(-tile_width // block)),
         "source_bits": BITS[pass_.source.dtype],
         "sink_bits": BITS[pass_.sink.dtype] if pass_.sink else 0,
     }
     holds_rows = pass_.primitives & NORMS or any(each["place"] is Place.HELD for each in records)
-    head |= _workspace(head, _padded(elements) if holds_rows else 0)
+    held = _padded(elements) if holds_rows else 0
+    if is_wide:
+        held = 0 if scales_integers(pass_) or head["sink_bits"] == 64 else 2 * _padded(elements)
+    head |= _workspace(head, held)
     encoded = np.zeros(HEAD.itemsize + RECORD.itemsize * len(records), np.uint8)
     encoded[: HEAD.itemsize].view(HEAD)[0] = tuple(head.get(name, 0) for name in HEAD.names or ())
     for record, fields in zip(encoded[HEAD.itemsize :].view(RECORD), records, strict=True):

@@ -41,6 +41,9 @@ class Opcode(IntEnum):
     SUB_NUMBER = auto()
     MUL_NUMBER = auto()
     DIV_NUMBER = auto()
+    RESCALE = auto()
+    """Like RESCALE_BY_DIVIDING: finishes a norm, with the four numbers that its reduction has left."""
+    RESCALE_BY_DIVIDING = auto()
     RINT = auto()
     LOOKUP = auto()
     FLAG_NAN = auto()
@@ -94,9 +97,26 @@ def _put(address: int, vector: Any, past_cache: bool) -> None:
         store(address, vector)
 
 
+@inlined
+def _is_product(first: Any, second: Any, third: Any) -> bool:
+    return bool(
+        first.opcode == Opcode.LOAD_FLOAT32 and second.opcode == Opcode.MUL and third.opcode == Opcode.STORE_FLOAT32
+    )
+
+
+@inlined
+def _multiply(source: int, operand: int, target: int, elements: int) -> None:
+    """With three streams and so little to do, the machine's branches would keep the CPU from reading ahead."""
+    for at in range(0, 4 * elements, 64):
+        store(target + at, load(source + at, np.float32, 16) * load(operand + at, np.float32, 16))
+
+
 @compiled
 def run(slots: Any, start: int, stop: int, elements: int, hints: Hints) -> None:
     """Runs `slots[start:stop]` over whole vectors, so it reads and writes up to 127 elements too many."""
+    if stop - start == 3 and not hints.streams and _is_product(slots[start], slots[start + 1], slots[start + 2]):
+        _multiply(slots[start].address, slots[start + 1].address, slots[start + 2].address, elements)
+        return
     last = np.uint64(stop - 1)
     v = splat(np.float32(0), LANES)
     for vector in range((elements + LANES - 1) // LANES):
@@ -122,6 +142,11 @@ def run(slots: Any, start: int, stop: int, elements: int, hints: Hints) -> None:
                 v = v * pointer(at, np.float32)[0]
             elif opcode == Opcode.DIV_NUMBER:
                 v = v / pointer(at, np.float32)[0]
+            elif opcode == Opcode.RESCALE:
+                numbers = pointer(at, np.float32)
+                v = (v * numbers[0] - numbers[1] - numbers[2]) * numbers[3]
+            elif opcode == Opcode.RESCALE_BY_DIVIDING:
+                v = v * pointer(at, np.float32)[0] / pointer(at, np.float32)[3]
             elif opcode == Opcode.RINT:
                 v = rint(v)
             elif opcode == Opcode.LOOKUP:

@@ -17,6 +17,7 @@ from quantwire_kernels.backends.cpu.simd import (
     magnitude,
     maximum,
     minimum,
+    pointer,
     prefetch,
     rint,
     splat,
@@ -96,8 +97,13 @@ def _rescale(row: int, target: int, width: int, pivot: Any, rest: Any, by: Any, 
 
 
 @compiled
-def normalize(kind: int, source: int, target: int, rows: int, width: int, epsilon: float, stats: Any) -> None:
-    """Writes normalised rows to `target`, which may be `source`. `stats` gets each row's mean and variance."""
+def normalize(
+    kind: int, source: int, target: int, rows: int, width: int, epsilon: float, stats: Any, numbers: int
+) -> None:
+    """Writes normalised rows to `target`, which may be `source`. `stats` gets each row's mean and variance.
+
+    Given a place for `numbers`, it leaves there what the machine needs to finish the one row from `source`.
+    """
     floor = epsilon * epsilon if kind == Reduction.L2 else epsilon
     for index in range(rows):
         row, out = source + 4 * index * width, target + 4 * index * width
@@ -118,7 +124,11 @@ def normalize(kind: int, source: int, target: int, rows: int, width: int, epsilo
         else:
             by = 1 / np.sqrt(variance + epsilon * scale * scale)
             by = _MAX if by > _MAX else by
-        _rescale(row, out, width, pivot, np.float32(rest), np.float32(by), kind == Reduction.L2)
+        if numbers:
+            left = pointer(numbers, np.float32)
+            left[0], left[1], left[2], left[3] = 1.0 if source == target else scale, pivot, rest, by
+        else:
+            _rescale(row, out, width, pivot, np.float32(rest), np.float32(by), kind == Reduction.L2)
         unscale = 1.0 if scale == 1 else 1 / scale
         stats[0, index] = (pivot + rest) * unscale
         stats[1, index] = variance * unscale * unscale

@@ -12,7 +12,10 @@ from quantwire_kernels.backends.cpu.simd import (
     convert,
     copy_bytes,
     inlined,
+    lane_numbers,
     load,
+    load_where,
+    magnitude,
     maximum,
     pointer,
     root,
@@ -48,11 +51,23 @@ def _wide(address: int) -> Any:
     return convert(load(address, np.float32, SHORT), np.float64)
 
 
+@inlined
+def _signs(source: int, target: int, rows: int, epsilon: Any) -> None:
+    """The length of one value needs no root."""
+    for row in range(0, rows, SHORT):
+        values = load_where(lane_numbers(SHORT) < rows - row, source + 4 * row, splat(epsilon, SHORT))
+        length = maximum(splat(epsilon, SHORT), magnitude(values))
+        store(target + 4 * row, values / where(length == 0, 1, length))
+
+
 @compiled
 def normalize(
     kind: int, source: int, target: int, spare: int, rows: int, width: int, epsilon: float, stats: Any
 ) -> None:
     """In float64, where a few float32 values neither overflow nor lose their mean."""
+    if width == 1 and kind == Reduction.L2:
+        _signs(source, target, rows, np.float32(epsilon))
+        return
     pitch = _transpose(spare, source, rows, width)
     for first in range(0, 4 * rows, 4 * SHORT):
         mean = squares = splat(np.float64(0), SHORT)

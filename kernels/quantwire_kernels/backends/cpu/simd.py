@@ -193,9 +193,27 @@ def add_atomically(_: Any, address: Any, amount: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         at = builder.inttoptr(args[0], args[0].type.as_pointer())
-        return builder.atomic_rmw("add", at, args[1], "acq_rel")
+        return builder.atomic_rmw("add", at, args[1], "seq_cst")
 
     return types.int64(types.int64, types.int64), emit
+
+
+@_intrinsic
+def load_atomically(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(args[0], args[0].type.as_pointer()), "seq_cst", 8)
+
+    return types.int64(types.int64), emit
+
+
+@_intrinsic
+def call_c(_: Any, name: Any, words: Any) -> Any:
+    """Calls a function that this process has loaded, with a tuple of integers or addresses."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, name.literal_value, ir.IntType(64), *cgutils.unpack_tuple(builder, args[1]))
+
+    return types.int64(name, words), emit
 
 
 @_intrinsic

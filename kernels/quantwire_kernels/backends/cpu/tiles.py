@@ -1,12 +1,13 @@
-"""Runs an encoded pass tile by tile: lays out operands, drives the vector machine, and calls the reductions."""
+"""Runs one tile of a float32 pass: lays out operands, drives the vector machine, and calls the reductions."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from quantwire_kernels.backends.cpu import columns, encoding, machine, reductions, short_rows
-from quantwire_kernels.backends.cpu.encoding import STAGE_BYTES, Place
+from quantwire_kernels.backends.cpu.encoding import STAGE_BYTES
 from quantwire_kernels.backends.cpu.machine import LANES, Hints
+from quantwire_kernels.backends.cpu.records import Place
 from quantwire_kernels.backends.cpu.reductions import SHORT, Reduction
 from quantwire_kernels.backends.cpu.simd import (
     address_of,
@@ -39,7 +40,7 @@ class Workspace(NamedTuple):
 
 
 @inlined
-def _row_index(record: Any, row: int) -> int:
+def row_index(record: Any, row: int) -> int:
     index = 0
     for term in range(record.term_count):
         inner, size, block = record.terms[term, 0], record.terms[term, 1], record.terms[term, 2]
@@ -73,7 +74,7 @@ def _spread(record: Any, values: int, target: int, tile: Any, block: int) -> Non
         return
     first = tile.column // block if tile.column else 0
     for row in range(tile.rows):
-        source = values + 4 * _row_index(record, tile.row + row)
+        source = values + 4 * row_index(record, tile.row + row)
         at = target + 4 * row * tile.width
         if record.place == Place.PER_ROW:
             _fill(at, tile.width, pointer(source, np.float32)[0])
@@ -89,14 +90,15 @@ def _spread(record: Any, values: int, target: int, tile: Any, block: int) -> Non
 @inlined
 def _bind_operand(record: Any, slot: Any, values: int, target: int, tile: Any, block: int, laid_out: Any) -> None:
     if tile.rows == 1 or (record.place == Place.PER_ROW and not record.term_count):
-        here = values + 4 * _row_index(record, tile.row)
+        here = values + 4 * row_index(record, tile.row)
         index = tile.column // block if record.place == Place.PER_BLOCK else 0
         if record.place == Place.PER_ROW or (
             record.place == Place.PER_BLOCK and tile.column + tile.width <= (index + 1) * block
         ):
             slot.opcode, slot.address, slot.advance = record.number_opcode, here + 4 * index, 0
             return
-        if record.place == Place.PER_ELEMENT and tile.width % LANES == 0 and here % 64 == 0:
+        # A copy is aligned, but repays itself only if the next tile can use it too.
+        if record.place == Place.PER_ELEMENT and tile.width % LANES == 0 and (here % 64 == 0 or block > encoding.PIECE):
             slot.address, slot.advance = here + 4 * tile.column, 4 * LANES
             return
     slot.address, slot.advance = target, 4 * LANES
@@ -108,7 +110,7 @@ def _bind_operand(record: Any, slot: Any, values: int, target: int, tile: Any, b
 
 
 @compiled
-def _run_piece(slots: Any, start: int, stop: int, elements: int, room: int, staging: int, hints: Hints) -> None:
+def run_piece(slots: Any, start: int, stop: int, elements: int, room: int, staging: int, hints: Hints) -> None:
     """Runs bound slots. A last part-vector that would cross `room`, or go past the cache, goes through staging."""
     tail = elements % LANES
     if not tail or (elements - tail + LANES <= room and not hints.streams):
@@ -126,7 +128,7 @@ def _run_piece(slots: Any, start: int, stop: int, elements: int, room: int, stag
 
 
 @inlined
-def _address(record: Any, spaces: Any, workspace: Any, first: int, done: int) -> int:
+def address_at(record: Any, spaces: Any, workspace: Any, first: int, done: int) -> int:
     """Where a load or a store is, `done` elements into a tile that starts at element `first`."""
     if record.place == Place.HELD:
         return workspace.held + 4 * done  # type: ignore[no-any-return]
@@ -134,7 +136,7 @@ def _address(record: Any, spaces: Any, workspace: Any, first: int, done: int) ->
 
 
 @inlined
-def _number_address(record: Any, spaces: Any) -> int:
+def number_address(record: Any, spaces: Any) -> int:
     return address_of(spaces) + 8 * (len(spaces) - 1 - record.number)  # type: ignore[no-any-return]
 
 
@@ -153,13 +155,15 @@ def _stream(
             slot.opcode, slot.advance = record.opcode, 0
             if record.place == Place.MEMORY or record.place == Place.HELD:
                 slot.address, slot.advance = (
-                    _address(record, spaces, workspace, first, done),
+                    address_at(record, spaces, workspace, first, done),
                     record.bits * (LANES // 8),
                 )
             elif record.place == Place.STAGING:
                 slot.address = workspace.staging
+            elif record.place == Place.SPARE:
+                slot.address = workspace.spare
             elif record.place == Place.NUMBER:
-                slot.address = _number_address(record, spaces)
+                slot.address = number_address(record, spaces)
             elif record.place == Place.FIXED:
                 slot.address = spaces[record.space]
             else:
@@ -168,11 +172,11 @@ def _stream(
         # The first run prefetches its own input; after a reduction, the last run prefetches the next tile.
         is_last = records[stop - 1].place == Place.MEMORY
         hints = Hints(
-            _address(records[0], spaces, workspace, first, done + (elements if start else _PREFETCH_ELEMENTS)),
+            address_at(records[0], spaces, workspace, first, done + (elements if start else _PREFETCH_ELEMENTS)),
             records[0].bits * (LANES // 8) if head.prefetches and (is_last or not start) else 0,
             head.streams != 0 and is_last and slots[stop - 1].address % 64 == 0,
         )
-        _run_piece(slots, start, stop, count, tile.room - done, workspace.staging, hints)
+        run_piece(slots, start, stop, count, tile.room - done, workspace.staging, hints)
         done += count
 
 
@@ -180,17 +184,17 @@ def _stream(
 def _scatter(result: Any, target: int, values: Any, tile: Any, first: int, per_row: int) -> None:
     stride = result.stride
     if stride == 1 and (tile.rows == 1 or result.row_stride == per_row):
-        copy_bytes(target + 4 * (_row_index(result, tile.row) + first), address_of(values), 4 * tile.rows * per_row)
+        copy_bytes(target + 4 * (row_index(result, tile.row) + first), address_of(values), 4 * tile.rows * per_row)
         return
     for row in range(tile.rows):
-        at = pointer(target + 4 * (_row_index(result, tile.row + row) + first * stride), np.float32)
+        at = pointer(target + 4 * (row_index(result, tile.row + row) + first * stride), np.float32)
         for group in range(per_row):
             at[group * stride] = values[np.uint64(row * per_row + group)]
 
 
 @inlined
 def _normalize(load: Any, rows: int, spaces: Any, workspace: Any, tile: Any, stats: Any) -> None:
-    kind, epsilon = load.reduction, np.float64(pointer(_number_address(load, spaces), np.float32)[0])
+    kind, epsilon = load.reduction, np.float64(pointer(number_address(load, spaces), np.float32)[0])
     if tile.width < SHORT:
         short_rows.normalize(kind, rows, workspace.held, workspace.spare, tile.rows, tile.width, epsilon, stats)
         return
@@ -198,13 +202,14 @@ def _normalize(load: Any, rows: int, spaces: Any, workspace: Any, tile: Any, sta
         # In place, each row's first load would wait for the masked store that ends the row before.
         copy_bytes(workspace.spare, rows, 4 * tile.rows * tile.width)
         rows = workspace.spare
-    reductions.normalize(kind, rows, workspace.held, tile.rows, tile.width, epsilon, stats)
+    numbers = workspace.spare if tile.width > encoding.WIDEST_SHARED_ROW else 0
+    reductions.normalize(kind, rows, workspace.held, tile.rows, tile.width, epsilon, stats, numbers)
 
 
 @compiled
 def _reduce(head: Any, records: Any, start: int, spaces: Any, workspace: Any, tile: Any, stats: Any) -> None:
     load = records[start]
-    rows = _address(load, spaces, workspace, tile.row * head.width + tile.column, 0)
+    rows = address_at(load, spaces, workspace, tile.row * head.width + tile.column, 0)
     first, per_row, results = 0, 1, load.segment_length - 1
     if load.reduction == Reduction.COLUMN_BOUNDS:
         columns.include(stats, rows, tile.rows, tile.width)
@@ -227,7 +232,7 @@ def _reduce(head: Any, records: Any, start: int, spaces: Any, workspace: Any, ti
 
 
 @compiled
-def _run_tile(
+def run_tile(
     head: Any, records: Any, slots: Any, spaces: Any, workspace: Any, tile: Any, stats: Any, laid_out: Any
 ) -> None:
     start = 0
@@ -238,44 +243,3 @@ def _run_tile(
         else:
             _reduce(head, records, start, spaces, workspace, tile, stats)
         start = stop
-
-
-@compiled
-def run_bands(
-    head: Any, records: Any, slots: Any, spaces: Any, workspace: Any, stats: Any, laid_out: Any, start: int, stop: int
-) -> None:
-    """Here a thread takes a band's whole height at a time, and goes down it tile by tile."""
-    across = (head.width + head.tile_width - 1) // head.tile_width
-    per_period = (head.band_period + head.band_rows - 1) // head.band_rows
-    result = records[head.records - 1]
-    for index in range(start, stop):
-        band, column = index // across, index % across * head.tile_width
-        period_start = band // per_period * head.band_period
-        top = period_start + band % per_period * head.band_rows
-        bottom, width = (
-            min(top + head.band_rows, period_start + head.band_period),
-            min(head.tile_width, head.width - column),
-        )
-        columns.begin(stats, width)
-        for row in range(top, bottom, head.tile_rows):
-            tile = Tile(row, min(head.tile_rows, bottom - row), column, width, (head.rows - row) * head.width - column)
-            _run_tile(head, records, slots, spaces, workspace, tile, stats, laid_out)
-        columns.store_pairs(stats, width, spaces[result.space] + 8 * (band * head.width + column))
-
-
-@compiled
-def run_tiles(
-    head: Any, records: Any, slots: Any, spaces: Any, workspace: Any, stats: Any, laid_out: Any, start: int, stop: int
-) -> None:
-    across = (head.width + head.tile_width - 1) // head.tile_width
-    end = min(stop // across * head.tile_rows, head.rows) * head.width + stop % across * head.tile_width
-    row, column = start // across * head.tile_rows, start % across * head.tile_width
-    for _ in range(start, stop):
-        rows, width = min(head.tile_rows, head.rows - row), min(head.tile_width, head.width - column)
-        tile = Tile(row, rows, column, width, end - row * head.width - column)
-        _run_tile(head, records, slots, spaces, workspace, tile, stats, laid_out)
-        column += width
-        if column == head.width:
-            row, column = row + rows, 0
-    if head.odd_nibble and stop == head.tiles:
-        pointer(_address(records[head.records - 1], spaces, workspace, end, 0), np.uint8)[0] &= 15

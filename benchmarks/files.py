@@ -1,5 +1,6 @@
-"""`quantwire apply` on Parquet files of 2 GiB and a tenth of that: its peak memory and its rate."""
+"""`quantwire apply` on Parquet files and folders of 2 GiB and a tenth of that: its peak memory and its rate."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -24,28 +25,46 @@ def write(path, rows):
     pq.write_table(pa.table({"id": np.arange(rows), "x": fixed_lists(x)}), path)
 
 
-def apply(url, folder, rows):
-    source = folder / "in.parquet"
-    # In a process of its own, since a child's peak memory starts from its parent's.
-    subprocess.run(
-        [sys.executable, "-c", f"from benchmarks.files import write; write({str(source)!r}, {rows})"], check=True
-    )
-    command = ["-m", "quantwire.cli", "apply", "dynamic_quantize", source, "-o", folder / "out.parquet", "--url", url]
+def write_folder(folder, rows):
+    """Parts of a tenth of the larger folder's size, in two partitions."""
+    for index in range(rows * 10 // ROWS):
+        (partition := Path(folder, f"half={index % 2}")).mkdir(parents=True, exist_ok=True)
+        write(partition / f"part-{index}.parquet", ROWS // 10)
+
+
+def apply(url, op, source, target):
+    command = ["-m", "quantwire.cli", "apply", op, source, "-o", target, "--url", url]
     started = time.monotonic()
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, [sys.executable, *command], os.environ), 0)
-    assert status == 0 and pq.read_metadata(folder / "out.parquet").num_rows == rows
+    assert status == 0
+    size = sum(path.stat().st_size for path in (source, *source.rglob("*")) if path.is_file())
+    what = f"`apply {op}` on a {'folder' if source.is_dir() else 'file'}"
     return {
-        "file_mib": source.stat().st_size / 2**20,
+        "what": what,
+        "mib": size / 2**20,
         "peak_mib": usage.ru_maxrss / 1024,
         "seconds": time.monotonic() - started,
     }
 
 
+def runs(url):
+    for (writer, suffix), rows in itertools.product((("write", ".parquet"), ("write_folder", "")), (ROWS // 10, ROWS)):
+        with tempfile.TemporaryDirectory() as folder:
+            source, target = Path(folder, f"in{suffix}"), Path(folder, f"out{suffix}")
+            # In a process of its own, since a child's peak memory starts from its parent's.
+            script = f"from benchmarks.files import {writer}; {writer}({str(source)!r}, {rows})"
+            subprocess.run([sys.executable, "-c", script], check=True)
+            yield apply(url, "dynamic_quantize", source, target)
+            assert pq.ParquetDataset(target).read(["id"]).num_rows == rows
+            if not suffix:
+                yield apply(url, "stats", source, Path(folder, "ranges.safetensors"))
+
+
 def main():
-    with running_server("--device", "cpu") as server, tempfile.TemporaryDirectory() as folder:
-        runs = [apply(server.url, Path(folder), rows) for rows in (ROWS // 10, ROWS)]
-    print(runs)
-    save("files", {"runs": runs})
+    with running_server("--device", "cpu") as server:
+        results = sorted(runs(server.url), key=lambda run: run["what"])
+    print(*results, sep="\n")
+    save("files", {"runs": results})
 
 
 if __name__ == "__main__":

@@ -146,6 +146,19 @@ def ways_in_table():
     return {"ways in": table(["Call", "Beside", "ms", "Takes"], rows)}
 
 
+def embeddings_table():
+    rows = [
+        [
+            row["label"],
+            figure(row["seconds"]["quantwire"]["median"] * 1e3),
+            *(times(ratio(row, peer)) if peer in row["seconds"] else "" for peer in ("faiss", "st")),
+            f"{row['scratch_mib']:.0f}",
+        ]
+        for row in load("embeddings")["rows"]
+    ]
+    return {"embeddings": table(["Job", "ms", "FAISS takes", "sentence-transformers takes", "Scratch, MiB"], rows)}
+
+
 def kernel_tables():
     results = load("kernels")
     tables = {}
@@ -206,7 +219,7 @@ def sweep_tables():
 
 
 def load_tables():
-    results, (small, large) = load("soak"), load("files")["runs"]
+    results, runs = load("soak"), load("files")["runs"]
     soak, mixed = results["soak"], results["small_beside_large"]
     rows = [
         ["Ready, with a filled kernel cache", f"{results['ready_seconds']:.1f} s"],
@@ -228,10 +241,10 @@ def load_tables():
         ],
         *(
             [
-                f"`apply` on {run['file_mib']:,.0f} MiB of Parquet: time, peak memory",
+                f"{run['what']} of {run['mib']:,.0f} MiB: time, peak memory",
                 f"{run['seconds']:.1f} s, {run['peak_mib']:.0f} MiB",
             ]
-            for run in (small, large)
+            for run in runs
         ),
     ]
     ray = load("ray")
@@ -291,7 +304,15 @@ def chart():
 
 
 def main():
-    tables = server_tables() | ways_in_table() | kernel_tables() | sweep_tables() | load_tables() | local_tables()
+    tables = (
+        server_tables()
+        | ways_in_table()
+        | embeddings_table()
+        | kernel_tables()
+        | sweep_tables()
+        | load_tables()
+        | local_tables()
+    )
     for page in (ROOT / "README.md", ROOT / "docs" / "performance.md"):
         marked = r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)"
         page.write_text(

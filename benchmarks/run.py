@@ -5,7 +5,10 @@ import sys
 
 if __name__ == "__main__":
     for name in [
-        *(sys.argv[1:] or ["servers", "one_host", "ways_in", "local", "card", "kernels", "sweep", "files", "soak"]),
+        *(
+            sys.argv[1:]
+            or ["servers", "one_host", "ways_in", "local", "embeddings", "card", "kernels", "sweep", "files", "soak"]
+        ),
         "report",
     ]:
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -24,11 +24,10 @@ norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
 for text in (CALIBRATION, TEXT):
     model(**tokenizer(text, return_tensors="pt"))
 calibration, x = seen
-peaks = norm(calibration).abs().amax(0)
 exact = norm(x) @ weight
 
 
-def relative_error(qw, smoothing):
+def relative_error(qw, peaks, smoothing):
     # Offline: the weight, with a scale for each output channel.
     steps = [ops.PerChannelScale(scales=smoothing), ops.DynamicQuantize()]
     weight_int8, weight_scale = qw.chain(weight.T, steps)
@@ -44,8 +43,12 @@ def relative_error(qw, smoothing):
 
 
 with Client(*sys.argv[1:]) as qw:
-    plain = relative_error(qw, torch.ones_like(peaks))
-    smoothed = relative_error(qw, (peaks / weight.abs().amax(1)).sqrt())
+    steps = [ops.LayerNorm(weight=norm.weight, bias=norm.bias, epsilon=norm.eps), ops.Stats()]
+    least, greatest, _, _ = qw.chain(calibration, steps)
+    peaks = torch.maximum(-least, greatest)
+    least, greatest, _, _ = qw.stats(weight, axis=0)
+    plain = relative_error(qw, peaks, torch.ones_like(peaks))
+    smoothed = relative_error(qw, peaks, (peaks / torch.maximum(-least, greatest)).sqrt())
 
 print(f"relative error of the int8 product: {plain:.1%} plain, {smoothed:.1%} smoothed")
 assert smoothed < min(plain, 0.05)

@@ -46,6 +46,8 @@ def test_shell(server, tmp_path, text):
     pq.write_table(
         pa.table({"embedding": fixed_lists(np.ones((1000, 8), np.float32))}), tmp_path / "embeddings.parquet"
     )
+    (tmp_path / "corpus").mkdir()
+    shutil.copy(tmp_path / "embeddings.parquet", tmp_path / "corpus" / "part-0.parquet")
     weights = {"a.weight": torch.ones(576, 256).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.ones(5, 2)}
     save_file(weights, tmp_path / "fp8.safetensors")
     variables = environment(QUANTWIRE_URL=server.url, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,11 @@ from tests.support.server import ROOT, environment
 @pytest.mark.parametrize(
     "script",
     [
-        pytest.param(path, id=path.stem, marks=[pytest.mark.models] * ("from_pretrained" in path.read_text()))
+        pytest.param(
+            path,
+            id=path.stem,
+            marks=[pytest.mark.models] * bool(re.search("from_pretrained|SentenceTransformer", path.read_text())),
+        )
         for path in sorted((ROOT / "examples").glob("*.py"))
     ],
 )

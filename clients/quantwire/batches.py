@@ -44,6 +44,8 @@ def _stack_arrays(items: Sequence[Item], shared: Tensors, card: str | None) -> B
     """If all items give the same tensors as arrays. Others, and faulty ones, are read one at a time."""
     if {*map(type, items)} != {dict} or {*map(len, items)} != {len(items[0])} or items[0].keys() & shared.keys():
         return None
+    if {*map(type, items[0])} != {str}:
+        return None
     try:
         columns = {path: list(map(itemgetter(path), items)) for path in items[0]}
         keys = []
@@ -56,7 +58,7 @@ def _stack_arrays(items: Sequence[Item], shared: Tensors, card: str | None) -> B
             return {path: arrays.to_tensor(values[index], card) for path, values in columns.items()}
 
         return stack_like(
-            keys[0] if len(keys) == 1 else list(zip(*keys, strict=True)) or [()] * len(items),
+            keys[0] if len(keys) == 1 else list(zip(*keys, strict=True)),
             lambda index: {path: arrays.spec_of(values[index]) for path, values in columns.items()},
             lambda path, indices, joined: _parts(chosen(columns[path], indices), joined, card),
             tensors_of,
@@ -115,6 +117,8 @@ def _like(examples: list[Any], results: Sequence[Tensors]) -> Results:
 
 class _ItemSplitter(splitting.Splitter[Results]):
     """A batch is cut between its items, and an item that is too large alone, between its rows."""
+
+    are_rows_alike = False
 
     def __init__(self, op: str, items: Sequence[Item], shared: Arguments, card: str | None) -> None:
         super().__init__(len(items), grain=1, most=MAX_BATCH_ITEMS)

@@ -73,8 +73,16 @@ def quantwire(version: Annotated[bool, typer.Option("--version", callback=_print
 @app.command()
 def apply(
     op: Annotated[str, typer.Argument(metavar="OP", help="An op or a pipeline.")],
-    source: Annotated[Path, typer.Argument(metavar="IN", help="A Parquet, Arrow, .npy or safetensors file.")],
-    target: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The file to write, of IN's kind.")],
+    source: Annotated[
+        Path,
+        typer.Argument(metavar="IN", help="A Parquet, Arrow, .npy or safetensors file, or a folder of Parquet parts."),
+    ],
+    target: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="What to write, of IN's kind. For stats, a safetensors file."
+        ),
+    ],
     columns: Annotated[
         list[str] | None,
         typer.Option("--column", help="A tensor column; for safetensors, a name or a glob. It may be repeated."),
@@ -87,10 +95,10 @@ def apply(
     api_key: ApiKey = None,
     pipelines: Pipelines = None,
 ) -> None:
-    """Runs an op or a pipeline over a file. OUT appears only on success, and may be IN."""
+    """Runs an op or a pipeline over a file or a folder. OUT appears only on success, and a file may be IN."""
     started = time.monotonic()
-    files.stream_for(source, target)  # Mistakes show before an engine is started.
-    size, given = source.stat().st_size, Settings(settings or [])
+    files.require_known(source)  # Mistakes show before an engine is started.
+    given = Settings(settings or [])
     console = Console(stderr=True)
     with (
         _client(url, api_key, pipelines) as client,
@@ -100,7 +108,7 @@ def apply(
         run = files.apply(client.transport, op, source, target, columns or [], given, advance)
     for note in run.notes:
         print(note)
-    seconds = time.monotonic() - started
+    seconds, size = time.monotonic() - started, run.source_bytes
     print(f"{target}: {run.rows:,} rows, {decimal(size)} in {seconds:.1f} s, {decimal(int(size / seconds))}/s")
 
 

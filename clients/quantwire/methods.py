@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, Never, TypeVar
+from typing import Any, Generic, Literal, Never, TypeVar
 
 from quantwire import batches, calls
 from quantwire.transports.base import Flow, Transport
@@ -39,11 +39,19 @@ class Methods(ABC, Generic[Result, Named, Batch]):
         """Many tensors in one call. Each item holds tensor arguments, and all share the rest."""
         return self._drive(batches.run(self.transport, op, items, arguments))  # type: ignore[no-any-return]
 
-    def table(self, op: str, table: Any, column: str | None = None, **arguments: Any) -> Result:
-        """Runs an op on a column of a pyarrow, Polars, pandas or DuckDB table. Returns a pyarrow table."""
+    def table(
+        self,
+        op: str,
+        table: Any,
+        column: str | None = None,
+        *,
+        returns: Literal["pyarrow", "polars", "pandas"] = "pyarrow",
+        **arguments: Any,
+    ) -> Result:
+        """Runs an op on a column of a pyarrow, Polars, pandas or DuckDB table."""
         from quantwire.tables import run_table  # pyarrow is slow to import.
 
-        return self._drive(run_table(self.transport, op, table, column, arguments))  # type: ignore[no-any-return]
+        return self._drive(run_table(self.transport, op, table, column, arguments, returns))  # type: ignore[no-any-return]
 
     def ops(self) -> Named:
         """The ops, pipelines and limits."""
@@ -253,6 +261,71 @@ class Methods(ABC, Generic[Result, Named, Batch]):
             x_dtype=x_dtype,
             **unknown,
         )
+
+    def cast(
+        self, x: Array, out_dtype: Float, *, x_dtype: DType | None = None, out: Array = None, **unknown: Never
+    ) -> Result:
+        """x in another float dtype, rounded once."""
+        return self._op("cast", x, out, out_dtype=out_dtype, x_dtype=x_dtype, **unknown)
+
+    def truncate_dim(
+        self,
+        x: Array,
+        size: int,
+        *,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """The first `size` elements of the last axis."""
+        return self._op("truncate_dim", x, out, size=size, x_dtype=x_dtype, out_dtype=out_dtype, **unknown)
+
+    def stats(
+        self, x: Array, axis: int = -1, *, per_tensor: bool = False, x_dtype: DType | None = None, **unknown: Never
+    ) -> Result:
+        """Returns `(min, max, mean, variance)`, with a value for each position along `axis`."""
+        return self._op("stats", x, None, axis=axis, per_tensor=per_tensor, x_dtype=x_dtype, **unknown)
+
+    def quantize_range(
+        self,
+        x: Array,
+        min: float | Array = None,
+        max: float | Array = None,
+        dtype: Literal["int8", "uint8"] = "int8",
+        *,
+        x_dtype: DType | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """256 buckets from `min` to `max`, as in sentence-transformers."""
+        return self._op("quantize_range", x, out, min=min, max=max, dtype=dtype, x_dtype=x_dtype, **unknown)
+
+    def dequantize_range(
+        self,
+        x: Array,
+        min: float | Array = None,
+        max: float | Array = None,
+        *,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """The middle of each code's bucket."""
+        return self._op("dequantize_range", x, out, min=min, max=max, x_dtype=x_dtype, out_dtype=out_dtype, **unknown)
+
+    def binarize(
+        self,
+        x: Array,
+        threshold: float | Array = 0,
+        *,
+        x_dtype: DType | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """One bit for `x > threshold`, packed as NumPy's `packbits` does along the last axis."""
+        return self._op("binarize", x, out, threshold=threshold, x_dtype=x_dtype, **unknown)
 
     def chain(
         self,

@@ -4,15 +4,14 @@ Arrays, batches, tables and files all go this way. A call's tensors need only a 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
-
-import numpy as np
 
 from quantwire.transports.base import Flow, Transport
 from quantwire_protocol.call import Call, number_paths, parse_op, with_numbers
 from quantwire_protocol.errors import TooLargeError
-from quantwire_protocol.ops import OPS, Combine, by_rows
+from quantwire_protocol.merging import Summary, summing
+from quantwire_protocol.ops import OPS, by_rows
 from quantwire_protocol.ops.rows import RowRule, row_rule
 from quantwire_protocol.tensor import WHOLE, Tensor, Tensors, end_to_end
 
@@ -31,12 +30,16 @@ def rule_for(transport: Transport, call: Call) -> Flow[RowRule]:
     else:
         pipelines = (yield from transport.offered())["pipelines"]
         described: dict[str, Any] = next((each for each in pipelines if each["name"] == call.op), {})
-        rule = RowRule(described.get("row_grain") or WHOLE, {}, by_rows(*described.get("outputs", ())))
+        names, grain = described.get("outputs", ()), described.get("row_grain") or described.get("merged_row_grain")
+        rule = RowRule(grain or WHOLE, {}, summing(names) or by_rows(*names))
     return rule._replace(followers=rule.followers | dict.fromkeys(call.columns or (), 1))
 
 
 class Splitter(ABC, Generic[T]):
-    """Safe across threads. It remembers how many rows proved too many."""
+    """Safe across threads."""
+
+    are_rows_alike = True
+    """If they are, it remembers how many proved too many."""
 
     def __init__(self, rows: int, grain: int | None, most: int) -> None:
         self.rows, self._grain = rows, grain
@@ -45,21 +48,23 @@ class Splitter(ABC, Generic[T]):
     @abstractmethod
     def send_once(self, transport: Transport, span: range) -> Flow[T]: ...
 
-    def spans(self, rows: range | None = None) -> list[range]:
+    def spans(self, rows: range | None = None, most: int = 0) -> list[range]:
         """At least one, even without rows."""
-        rows, most = range(self.rows) if rows is None else rows, self._most_rows
+        rows, most = range(self.rows) if rows is None else rows, most or self._most_rows
         return [rows[start : start + most] for start in range(0, max(len(rows), 1), most)]
 
     def send(self, transport: Transport, span: range) -> Flow[list[T]]:
+        half = 0
         if len(span) <= self._most_rows:
             try:
                 return [(yield from self.send_once(transport, span))]
             except TooLargeError:
                 if (half := self._whole_grains(-(-len(span) // 2))) >= len(span):
                     raise
-                self._most_rows = min(self._most_rows, half)
+                if self.are_rows_alike:
+                    self._most_rows = min(self._most_rows, half)
         pieces = []
-        for part in self.spans(span):
+        for part in self.spans(span, half):
             pieces += yield from self.send(transport, part)
         return pieces
 
@@ -90,40 +95,15 @@ class RowSplitter(Splitter[Piece]):
         return self._call._replace(tensors={path: each.rows(part(path)) for path, each in self._call.tensors.items()})
 
 
-def _merged(first: Piece, second: Piece, combines: Mapping[str, Combine]) -> Piece:
-    """Of outputs that sum up their rows. Means and variances are float64 until the end."""
-    rows, outputs = first.rows + second.rows, {}
-    share = second.rows / rows
-    for name in first.outputs:
-        a, b = first.outputs[name].to_numpy(), second.outputs[name].to_numpy()
-        match combines[name]:
-            case Combine.MIN:
-                merged = np.minimum(a, b)
-            case Combine.MAX:
-                merged = np.maximum(a, b)
-            case Combine.MEAN:
-                merged = a.astype(np.float64) * (1 - share) + b.astype(np.float64) * share
-            case Combine.VARIANCE:
-                (mean,) = (each for each in first.outputs if combines[each] is Combine.MEAN)
-                gap = first.outputs[mean].to_numpy().astype(np.float64) - second.outputs[mean].to_numpy()
-                merged = (a + gap * gap * share) * (1 - share) + b.astype(np.float64) * share
-            case Combine.CONCATENATE | Combine.NEVER:
-                raise AssertionError(f"{name} does not sum up its rows")
-        outputs[name] = Tensor.from_numpy(np.asarray(merged))
-    return Piece(rows, outputs)
-
-
-def in_order(pieces: Iterable[Piece], combines: Mapping[str, Combine]) -> Iterator[Tensors]:
-    """Each piece's outputs that go end to end, as they come. Last, those that sum up all the pieces."""
-    total, dtypes = None, {}
+def in_order(pieces: Iterable[Piece], outputs: Collection[str]) -> Iterator[Tensors]:
+    """Each piece's outputs, as they come. Or, if they sum up their rows, once for all the pieces."""
+    if not (combines := summing(outputs)):
+        yield from (piece.outputs for piece in pieces)
+        return
+    summary = Summary(combines)
     for piece in pieces:
-        summing = {name: each for name, each in piece.outputs.items() if combines[name] is not Combine.CONCATENATE}
-        yield {name: each for name, each in piece.outputs.items() if name not in summing}
-        if summing:
-            dtypes = {name: each.to_numpy().dtype for name, each in summing.items()}
-            total = _merged(total, Piece(piece.rows, summing), combines) if total else Piece(piece.rows, summing)
-    if total:
-        yield {name: Tensor.from_numpy(each.to_numpy().astype(dtypes[name])) for name, each in total.outputs.items()}
+        summary.add(*piece)
+    yield summary.result()
 
 
 def _end_to_end(parts: list[Tensor]) -> Tensor:
@@ -140,7 +120,7 @@ def send_in_pieces(transport: Transport, call: Call, refusal: TooLargeError) -> 
         raise refusal
     pieces = yield from splitter.send(transport, range(splitter.rows))
     parts = list(in_order(pieces, rule.outputs))
-    return {name: _end_to_end([part[name] for part in parts if name in part]) for name in pieces[0].outputs}
+    return {name: _end_to_end([part[name] for part in parts]) for name in pieces[0].outputs}
 
 
 def send_whole(transport: Transport, call: Call, into: Tensor | None = None) -> Flow[Tensors]:

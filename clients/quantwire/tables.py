@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +15,8 @@ from quantwire_protocol.codecs.arrow.notes import ARGUMENTS_KEY
 from quantwire_protocol.codecs.arrow.table import Rows, TensorColumns, without_pandas_note
 from quantwire_protocol.codecs.base import unmetered
 from quantwire_protocol.codecs.json_values import load_object
-from quantwire_protocol.errors import ArgumentError
+from quantwire_protocol.errors import ArgumentError, show
+from quantwire_protocol.tensor import Tensors
 
 PIECE_BYTES = 32 << 20
 
@@ -51,17 +54,26 @@ class TableCall:
         """Give tables in order, so that a ragged row or a null is named by its place in the whole."""
         return unmetered(self.columns.read(table, PIECE_BYTES))
 
-    def run(self, transport: Transport, table: pa.Table, batches: list[Rows]) -> Flow[pa.Table]:
+    def send(self, transport: Transport, batches: list[Rows]) -> Flow[list[Tensors]]:
         results = []
         for rows in batches:
             call = self._call._replace(tensors=rows.tensors | self.columns.shared)
             results.append((yield from splitting.send_whole(transport, call)))
-        return self.columns.write(table, batches, results)
+        return results
+
+    def run(self, transport: Transport, table: pa.Table, batches: list[Rows]) -> Flow[pa.Table]:
+        return self.columns.write(table, batches, (yield from self.send(transport, batches)))
 
 
 def run_table(
-    transport: Transport, op: str, data: Any, column: str | None, arguments: Mapping[str, Any]
-) -> Flow[pa.Table]:
+    transport: Transport, op: str, data: Any, column: str | None, arguments: Mapping[str, Any], returns: str
+) -> Flow[Any]:
+    if returns not in ("pyarrow", "polars", "pandas") or not (returns in sys.modules or find_spec(returns)):
+        raise ArgumentError(f"returns is {show(returns)}; expected pyarrow or, if it is installed, polars or pandas")
     table = as_table(data)
     call = TableCall(op, table.schema, column, arguments)
-    return without_pandas_note((yield from call.run(transport, table, call.read(table))))
+    result = yield from call.run(transport, table, call.read(table))
+    if returns == "pandas":  # Its note gives a frame its index back.
+        return result.to_pandas()
+    result = without_pandas_note(result)
+    return import_module("polars").from_arrow(result) if returns == "polars" else result

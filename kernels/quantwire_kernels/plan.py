@@ -8,7 +8,7 @@ plan runs with a `Binding`.
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum, auto
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,11 @@ class Primitive(StrEnum):
     DIV = auto()
     RINT = auto()
     """Round to the nearest integer, ties to even."""
+    FLOOR = auto()
+    """Like RINT, it need be exact only within the range of the quantized types."""
+    ONE_FOR_ZERO = auto()
+    PACK_SIGNS = auto()
+    """Last in its pass: a bit for each element above zero, the first in the top bit. Each row ends on a byte."""
     CAST = auto()
     """Round to `dtype`, saturating if it is a quantized type. NaN becomes 0 where it has no code."""
     LOOKUP = auto()
@@ -46,11 +51,20 @@ class Primitive(StrEnum):
 
     It is alone in its pass, and its operand is dense: bands by columns by two.
     """
+    SUMMARIZE = auto()
+    """As COLUMN_BOUNDS, but five float64s: the count, the least, the greatest, the mean and the squares about it.
+
+    A period has `pitch` elements, so its last row may be short. Beside a count of zero, the rest mean nothing.
+    """
+    MERGE = auto()
+    """Alone in its pass: merges each block's summaries over all rows, into min, max, mean and variance."""
 
 
 ARITHMETIC = frozenset({Primitive.ADD, Primitive.SUB, Primitive.MUL, Primitive.DIV})
 NORMS = frozenset({Primitive.CENTER, Primitive.RMS, Primitive.L2})
 BLOCK_REDUCTIONS = frozenset({Primitive.FIT, Primitive.EXTENT})
+SUMMARY_VALUES = 5
+SUMMARIZED_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 MAIN, FIRST_INPUT = range(2)
 """A plan's spaces: y's, one for each input, and then its own."""
@@ -144,6 +158,7 @@ class Grid(NamedTuple):
     width: int
     block: int
     bands: Bands | None
+    pitch: int
 
 
 class Pass(NamedTuple):
@@ -158,14 +173,26 @@ class Pass(NamedTuple):
     flat: bool = False
     """One row that stands for a whole tensor, so its width changes with the caller's row count."""
     bands: Bands | None = None
+    pitch: Size = 0
+    """If the source is not dense: its elements from one row to the next or, with bands, from one period to the next."""
 
     @property
     def primitives(self) -> frozenset[Primitive]:
         return frozenset(instruction.primitive for instruction in self.code)
 
+    @property
+    def packs(self) -> bool:
+        return Primitive.PACK_SIGNS in self.primitives
+
     def grid(self, rows: int) -> Grid:
         bands = self.bands and Bands(size_at(self.bands.rows, rows), size_at(self.bands.period, rows))
-        return Grid(size_at(self.rows, rows), size_at(self.width, rows), size_at(self.block, rows), bands)
+        return Grid(
+            size_at(self.rows, rows),
+            size_at(self.width, rows),
+            size_at(self.block, rows),
+            bands,
+            size_at(self.pitch, rows),
+        )
 
 
 class Number(NamedTuple):
@@ -176,15 +203,17 @@ class Number(NamedTuple):
     """Refuses a value, or returns it as the instruction takes it."""
 
 
-class ValueRule(NamedTuple):
-    """A rule on an input's values, which its dtype and shape cannot settle."""
-
+class Given(NamedTuple):
     position: int
     spec: Spec
-    require: Callable[[str, Any, str], object]
-    dtype: str
-    name: str
-    """The input, as a message names it."""
+
+
+class ValueRule(NamedTuple):
+    """A rule on the values of inputs and numbers, which dtypes and shapes cannot settle."""
+
+    require: Callable[..., object]
+    given: tuple[Given | int, ...]
+    """What it takes, in order. An int says which of the plan's numbers."""
 
 
 class Output(NamedTuple):

@@ -52,13 +52,16 @@ def test_a_new_row_count_needs_no_new_variant(width):
 def test_a_plan_for_any_row_count_has_the_variants_of_one_for_a_given_count(width):
     engine, calls = Engine(make_backend("reference")), sample_calls(300, width, "float16")
     passes = [pass_ for call in calls.values() for pass_ in engine.plan(call).tasks[0].program.plan.passes]
-    assert {specialise(pass_, 90).variant for pass_ in passes} == variants(calls.items()).keys()
+    assert {specialise(pass_, 90).variant for pass_ in passes if pass_.work == "float32"} == variants(
+        calls.items()
+    ).keys()
 
 
 def test_narrow_rows_share_a_program():
     for call in sample_calls(4096, 8, "float32").values():
         for pass_ in make_plan(call).passes:
-            assert coverage(specialise(pass_, 90).variant, pass_.grid(4096)).programs <= 4096 // 32
+            if pass_.work == "float32":
+                assert coverage(specialise(pass_, 90).variant, pass_.grid(4096)).programs <= 4096 // 32
 
 
 def test_variants_compiled_on_demand_are_bounded(monkeypatch):

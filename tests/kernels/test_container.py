@@ -26,4 +26,4 @@ def test_the_defaults_follow_the_containers_limits(tmp_path, monkeypatch, member
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert Settings().max_inflight_bytes == 3 * GIB // 4
-    assert CpuBackend()._threads == 1
+    assert CpuBackend().threads == 1

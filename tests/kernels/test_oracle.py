@@ -85,13 +85,15 @@ def test_a_chain_gives_the_bits_of_its_steps(local):
         steps, outputs = [], {"y": x}
         for left in reversed(range(data.draw(st.integers(2, 5)))):
             dtype = str(outputs["y"].dtype)
-            ops = [op for op, takes in strategies.TAKES.items() if dtype in takes and not (left and "dynamic" in op)]
+            shape, ops = outputs["y"].shape, [op for op, takes in strategies.TAKES.items() if dtype in takes]
+            ops = [op for op in ops if not (left and len(OPS[op].outputs) > 1 and "norm" not in op)]
+            ops = [op for op in ops if outputs["y"].size or op not in strategies.NEEDS_ELEMENTS]
             # On a GPU a norm's sum may run in another order inside a chain; test_fusion bounds that.
             op = data.draw(st.sampled_from([op for op in ops if not (local.name == "triton" and "norm" in op)]))
             arguments = data.draw(strategies.arguments(op, dtype, shape, last=not left))
             outputs = local.run(op, outputs["y"], **arguments)
             steps.append({"op": op, **arguments})
-            if not np.isfinite(oracle.wide(outputs["y"])).all():
+            if not left or not np.isfinite(oracle.wide(outputs["y"])).all():
                 break
         chained = local.run("chain", x, steps=steps)
         assert list(chained) == list(outputs)
@@ -135,7 +137,6 @@ def test_every_op_takes_every_dtype_or_says_why_not(local, op, dtype):
     given |= {"bias": np.float32(given["bias"])} if op == "layer_norm" else {}
     for more in [{}, *[{"out_dtype": "float32"}] * ("out_dtype" in OPS[op].model_fields)]:
         with suppress(ArgumentError):
-            expected = Local.named("reference")(op, **given | more | {"x": x})
-            np.testing.assert_allclose(
-                oracle.wide(local(op, **given | more | {"x": x})), oracle.wide(expected), 0.01, 1e-5
-            )
+            expected = Local.named("reference").run(op, **given | more | {"x": x})
+            for name, found in local.run(op, **given | more | {"x": x}).items():
+                np.testing.assert_allclose(oracle.wide(found), oracle.wide(expected[name]), 0.01, 1e-5)

@@ -180,3 +180,6 @@ def test_the_first_bad_item_is_named(local, spoil, cause):
 def test_items_that_are_invalid_alone_stay_so_together(local):
     with pytest.raises(ArgumentError, match=r"^batch item 0: begin_norm_axis is 1"):
         local.engine.run(batch_call("layer_norm", [{"x": values("float32", 4)}] * 3, begin_norm_axis=1))
+    items, scale = ragged("int8", 1, (1, 0)), values("float32", (1, 1))
+    with pytest.raises(ArgumentError, match=r"^batch item 1: scale has shape"):
+        local.engine.run(batch_call("dequantize_linear", items, scale=scale, block_size=[1, 2]))

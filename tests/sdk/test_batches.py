@@ -96,6 +96,13 @@ def test_a_batch_over_the_limit_is_split_between_and_within_its_items(narrow):
         narrow.batch("quantize_linear", items, scale=1)
 
 
+def test_one_large_item_does_not_have_the_rest_sent_one_by_one(narrow, monkeypatch):
+    items, calls = [{"x": x} for x in rows_of(1, [5000, *[1] * 200])], []
+    send = narrow.transport.send
+    monkeypatch.setattr(narrow.transport, "send", lambda call, into=None: calls.append(call) or send(call, into))
+    assert len(narrow.batch("scale", items)) == 201 and len(calls) < 40
+
+
 def test_arrays_and_tables_go_down_to_one_row(narrow):
     x, here = values("float32", (5, 1001)), Client.local("cpu")
     for found, expected in zip(narrow.dynamic_quantize(x, "uint4"), here.dynamic_quantize(x, "uint4"), strict=True):

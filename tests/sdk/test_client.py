@@ -80,7 +80,8 @@ def test_each_method_passes_on_each_argument(op, monkeypatch):
     monkeypatch.setattr("quantwire.calls.unpacked", lambda transport, *given: given)
     monkeypatch.setattr(Client, "_drive", lambda _, given: given)
     arguments = {name: object() for name in (*OPS[op].model_fields, "mistyped")}
-    assert getattr(Client(), op)("x", out="out", **arguments) == (op, "x", arguments, "out")
+    out = {"out": "out"} if "y" in OPS[op].outputs else {}
+    assert getattr(Client(), op)("x", **out, **arguments) == (op, "x", arguments, out.get("out"))
 
 
 def test_exports_and_imports_stay_small():

@@ -1,7 +1,5 @@
 """An op need not have a `y`, and says how the outputs of pieces of rows combine."""
 
-from typing import ClassVar
-
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -21,15 +19,11 @@ X = values("float32", (41, 30))
 
 @pytest.fixture
 def qw():
-    """With two trial ops, which only this process has."""
+    """With a trial op, which only this process has."""
 
     class RowStats(Op):
         op = "row_stats"
         outputs = by_rows("mean", "variance")
-
-    class Peaks(Op):
-        op = "peaks"
-        outputs: ClassVar = {"peaks": Combine.MAX}
 
     @lower.register
     def _(op: RowStats, x):
@@ -37,13 +31,8 @@ def qw():
         x.emit(Pending(Primitive.CENTER, stats, x.builder.constant(0), axis=1))
         x.store(None)
 
-    @lower.register
-    def _(op: Peaks, x):
-        bounds = x.bounds(0, x.shape[0])
-        bounds.store(x.builder.output("peaks", "float32", bounds.shape[1:]))
-
     yield Client.local("cpu")
-    del OPS["row_stats"], OPS["peaks"]
+    del OPS["row_stats"]
 
 
 def test_an_op_without_y_leaves_x_where_it_is(qw, apply, tmp_path):
@@ -66,22 +55,16 @@ def test_an_op_without_y_leaves_x_where_it_is(qw, apply, tmp_path):
     ]
 
 
-def test_outputs_that_sum_up_rows_are_merged_over_a_file_and_refused_for_a_table(qw, apply, tmp_path):
-    np.save(tmp_path / "a.npy", X)
-    apply("peaks", "a.npy", "b.npy")
-    assert np.array_equal(np.load(tmp_path / "b.npy")[1::2], X.max(0))
-    with pytest.raises(ArgumentError, match="mix the table's rows"):
-        qw.table("peaks", pa.table({"x": fixed_lists(X)}))
-
-
 def test_pieces_combine_to_what_the_whole_gives():
-    combines = {"min": Combine.MIN, "max": Combine.MAX, "mean": Combine.MEAN, "var": Combine.VARIANCE}
+    combines = {"min": Combine.MIN, "max": Combine.MAX, "mean": Combine.MEAN, "variance": Combine.VARIANCE}
     x = X + np.arange(41, dtype=np.float32)[:, None]
     x[20, 3] = np.nan
     pieces = [
-        splitting.Piece(len(part), {name: Tensor.from_numpy(getattr(part, name)(0)) for name in combines})
+        splitting.Piece(
+            len(part), {name: Tensor.from_numpy(getattr(part, name.replace("iance", ""))(0)) for name in combines}
+        )
         for part in np.split(x, [1, 30])
     ]
     *_, merged = splitting.in_order(pieces, combines)
     for name, found in merged.items():
-        np.testing.assert_allclose(found.to_numpy(), getattr(x, name)(0), rtol=1e-5, strict=True)
+        np.testing.assert_allclose(found.to_numpy(), getattr(x, name.replace("iance", ""))(0), rtol=1e-5, strict=True)

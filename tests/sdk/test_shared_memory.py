@@ -126,6 +126,30 @@ def test_memory_that_an_unanswered_call_may_yet_write_is_not_used_again(sharing_
         assert all(np.array_equal(each, X * 3) for each in results)
 
 
+def test_an_attempt_that_arrives_after_its_retry_changes_no_result(sharing_server):
+    held = []
+
+    class Late(httpx.HTTPTransport):
+        def handle_request(self, request):
+            if request.url.path.startswith("/v1") and not held:
+                held.append(request.read())
+                return httpx.Response(504)
+            return super().handle_request(request)
+
+    with Client(sharing_server.url, shared_memory=True, transport=Late()) as qw:
+        x = qw.empty(X.shape)
+        x[:] = X
+        result = qw.scale(x, 2)
+        x[:] = 50
+        sharing_server.http.post("/v1/ops/scale", content=held[0], headers={"Content-Type": "application/x-quantwire"})
+        assert np.array_equal(result, X * 2)
+
+
+def test_any_row_of_a_shared_array_will_do_for_out(qw):
+    out = qw.empty((4, 3))
+    assert qw.scale(np.ones(3, np.float32), 2, out=out[1]).tolist() == out[1].tolist() == [2, 2, 2]
+
+
 def test_a_client_outlives_the_server_and_the_loss_of_its_regions():
     port = free_port()
     qw = Client(f"127.0.0.1:{port}", shared_memory=True)
@@ -173,9 +197,11 @@ def test_a_server_that_cannot_reach_it_is_refused_by_name(server):
 def test_idle_segments_are_bounded_and_closing_frees_them(qw):
     for rows in range(100, 6000, 50):
         qw.scale(np.ones((rows, 100), np.float32))
+    kept = qw.scale(X)
     names = segments_of(qw)
-    assert 0 < len(names) <= 16
+    assert 0 < len(names) <= 17
     qw.close()
+    del kept
     assert not any((FOLDER / name).exists() for name in names)
 
 

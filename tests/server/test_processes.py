@@ -152,6 +152,16 @@ def test_all_workers_drain(two, tmp_path):
     assert not (tmp_path / "s").exists() and "Traceback" not in two.log
 
 
+def test_a_stopped_worker_does_not_hold_up_the_supervisor(two):
+    stopped, killed = workers(two)
+    stopped.suspend()
+    try:
+        killed.kill()
+        wait_until(lambda: not killed.is_running())
+    finally:
+        stopped.resume()
+
+
 def test_workers_end_with_a_killed_supervisor(two):
     two.process.kill()
     two.process.wait()

@@ -22,7 +22,8 @@ from quantwire_protocol.dtypes import BITS
 def launches(calls, capability):
     for label, call in calls:
         for pass_ in make_plan(call).passes:
-            yield f"{label} on {call.tensors['x'].spec}", specialise(pass_, capability)
+            if pass_.work == "float32":
+                yield f"{label} on {call.tensors['x'].spec}", specialise(pass_, capability)
 
 
 def facts(label, launch):

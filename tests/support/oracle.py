@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 FLOATS = ["float32", "float16", "bfloat16", "float64"]
+STATS = ["min", "max", "mean", "variance"]
 QUANTIZED = ["int8", "uint8", "int16", "uint16", "int4", "uint4", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"]
 
 
@@ -163,6 +164,43 @@ def dynamic_quantize(x, dtype="int8", block_size=None, per_tensor=False, symmetr
     return {"y": y, "scale": scales.reshape(shape)} | further
 
 
+def cast(x, out_dtype):
+    return {"y": narrowed(wide(x), out_dtype)}
+
+
+def truncate_dim(x, size, out_dtype=None):
+    return cast(x[..., :size], out_dtype) if out_dtype else {"y": x[..., :size]}
+
+
+def stats(x, axis=-1, per_tensor=False):
+    others = None if per_tensor else tuple(each for each in range(x.ndim) if each != axis % x.ndim)
+    found = {name: getattr(wide(x), name[:3] if name == "variance" else name)(others) for name in STATS}
+    return {
+        name: np.asarray(each + 0.0, np.float64 if x.dtype == np.float64 else np.float32)
+        for name, each in found.items()
+    }
+
+
+def _ranges(*bounds):
+    low, high = (wide(each).astype(np.float32).reshape(-1 if np.size(each) != 1 else ()) for each in bounds)
+    return low, (high - low) / np.float32(255)
+
+
+def quantize_range(x, min, max, dtype="int8"):
+    r, (low, step) = working(x), _ranges(min, max)
+    codes = np.clip(np.floor(r(r(wide(x) - low) / np.where(step == 0, 1, step))), 0, 255)
+    return {"y": np.asarray(codes - 128 * (dtype == "int8")).astype(dtype)}
+
+
+def dequantize_range(x, min, max, out_dtype="float32"):
+    r, (low, step) = working(x), _ranges(min, max)
+    return {"y": narrowed(r(low + r((wide(x) + 128 * (x.dtype == np.int8) + 0.5) * step)), out_dtype)}
+
+
+def binarize(x, threshold=0):
+    return {"y": np.packbits(wide(x) > working(x)(threshold), axis=-1)}
+
+
 def run(op, x, **arguments):
     with np.errstate(all="ignore"):
         return globals()[op](x, **arguments)
@@ -192,7 +230,7 @@ def assert_matches(outputs, op, x, **arguments):
     expected = run(op, x, **arguments)
     assert list(outputs) == list(expected)
     for name, found in outputs.items():
-        if "norm" in op:
+        if "norm" in op or (op == "stats" and name in ("mean", "variance")):
             assert_close(found, expected[name], "float64" if x.dtype == np.float64 else "float32")
         else:
             assert_same_bits(found, expected[name])

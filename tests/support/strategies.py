@@ -79,6 +79,22 @@ def arguments(draw, op, dtype, shape, last=True):
         parameter = st.sampled_from(forms).flatmap(lambda form: tensors(FLOATS[:3], form, positive=True))
         more = {"bias": parameter, "return_stats": st.just(last)} if op == "layer_norm" else {}
         return {"begin_norm_axis": axis} | _optional(draw, weight=parameter, out_dtype=out_dtype, **more)
+    if op == "cast":
+        return {"out_dtype": draw(out_dtype)}
+    if op == "truncate_dim":
+        return {"size": draw(st.integers(1, shape[-1]))} | _optional(draw, out_dtype=out_dtype)
+    if op == "stats":
+        return draw(st.sampled_from([{"axis": axis}, {"per_tensor": True}]))
+    if op in ("binarize", "quantize_range", "dequantize_range"):
+        forms = [(), *[shape[-1:]] * 2] if rank else [()]
+        bound = st.sampled_from(forms).flatmap(lambda form: tensors(FLOATS, form, positive=True)) | st.just(0.7)
+        if op == "binarize":
+            return _optional(draw, threshold=bound)
+        more = {"dtype": st.just("uint8")} if op == "quantize_range" else {"out_dtype": out_dtype}
+        low = draw(bound)
+        return {"min": -low if isinstance(low, float) else np.asarray(-low), "max": draw(bound)} | _optional(
+            draw, **more
+        )
     if op not in ("quantize_linear", "dequantize_linear", "dynamic_quantize"):
         return _optional(draw, out_dtype=out_dtype)
     target = dtype if op == "dequantize_linear" else draw(st.sampled_from(QUANTIZED))
@@ -97,13 +113,18 @@ def arguments(draw, op, dtype, shape, last=True):
 TAKES = {
     **dict.fromkeys(["scale", "per_channel_scale", "layer_norm", "rms_norm", "l2_normalize"], FLOATS),
     **dict.fromkeys(["quantize_linear", "dynamic_quantize"], FLOATS),
+    **dict.fromkeys(["cast", "quantize_range"], FLOATS),
+    **dict.fromkeys(["truncate_dim", "stats", "binarize"], (*FLOATS, "int8", "int4", "int32")),
+    "dequantize_range": ["int8", "uint8"],
     "dequantize": ["int8", "uint8", "bfloat16"],
     "dequantize_linear": QUANTIZED,
 }
-NEEDS_AXIS = ("per_channel_scale", "layer_norm", "rms_norm")
+NEEDS_AXIS = ("per_channel_scale", "layer_norm", "rms_norm", "truncate_dim", "stats", "binarize")
+NEEDS_ELEMENTS = ("truncate_dim", "stats")
 
 
 @st.composite
 def calls(draw, op):
-    shape, dtype = draw(shapes(op in NEEDS_AXIS)), draw(st.sampled_from(TAKES[op]))
+    fitting = shapes(op in NEEDS_AXIS).filter(lambda shape: prod(shape) or op not in NEEDS_ELEMENTS)
+    shape, dtype = draw(fitting), draw(st.sampled_from(TAKES[op]))
     return draw(tensors([dtype], shape)), draw(arguments(op, dtype, shape))

@@ -13,6 +13,7 @@ from quantwire.files.run import FileRun
 from quantwire.files.tensor_file import TensorFile
 from quantwire_protocol.dtypes import FLOATS, QUANTIZED
 from quantwire_protocol.errors import ArgumentError, QuantwireError, show
+from quantwire_protocol.merging import summing
 from quantwire_protocol.ops import OPS
 from quantwire_protocol.tensor import MAIN_OUTPUT, Shape, Spec
 
@@ -31,9 +32,10 @@ def _goes_with_old_target(run: FileRun, path: Path) -> bool:
 
 def _clear_the_way(run: FileRun, companions: list[str], *, makes_codes: bool) -> None:
     """No file may be lost, and none may stay that would be taken for part of these outputs."""
-    related = {name for op in OPS.values() if op.outputs.keys() & companions for name in op.outputs}
+    by_rows = [op for op in OPS.values() if not summing(op.outputs)]
+    related = {name for op in by_rows if op.outputs.keys() & companions for name in op.outputs}
     related |= {name for op in OPS.values() if makes_codes and op.decodes for name in op.tensor_arguments}
-    for name in sorted({name for op in OPS.values() for name in op.outputs} - {MAIN_OUTPUT}):
+    for name in sorted({name for op in by_rows for name in op.outputs} - {MAIN_OUTPUT}):
         path = _companion(run, name)
         if _goes_with_old_target(run, path):
             if name not in companions:
@@ -53,6 +55,9 @@ def apply_npy(run: FileRun) -> None:
     if run.columns:
         raise ArgumentError("a .npy file holds one tensor; leave --column out")
     x, end = npy_header.read(run.source, run.arguments.get("x_dtype"))
+    if run.summaries:
+        run.summaries.add("x", [(1, outputs) for outputs in results(run, x, _no_sibling, 1)])
+        return
     target = run.drafts.open(run.target)
     files: dict[str, BinaryIO] = {}
     shapes: dict[str, Shape] = {}

@@ -89,15 +89,18 @@ def apply_parquet(run: FileRun) -> None:
             "use_deprecated_int96_timestamps": bool(legacy),
             "write_time_adjusted_to_utc": any(each["isAdjustedToUTC"] for each in times),
         }
-        _refuse_lost_types(file, schema, options)
+        if not run.summaries:
+            _refuse_lost_types(file, schema, options)
         chunks = map(metadata.row_group(0).column, range(metadata.num_columns)) if metadata.num_row_groups else ()
         codecs = [_CODECS.get(chunk.compression, chunk.compression) for chunk in chunks] or ["SNAPPY"]
 
         def open_writer(target: Any, result: pa.Schema) -> Any:
-            # Trying a dictionary on a tensor's elements only costs time.
+            # Trying a dictionary on floats only costs time. Without one, an 8-bit integer takes four bytes.
+            leaves = _leaves_of(result, options)
             plain = [each.name for each in result if not each.type.num_fields and not pa.types.is_floating(each.type)]
+            plain += [leaf.path for leaf in leaves if json.loads(leaf.logical_type.to_json()).get("bitWidth", 32) <= 16]
             # Leaves keep their places, and those that are added come last.
-            paths = [leaf.path for leaf in _leaves_of(result, options)]
+            paths = [leaf.path for leaf in leaves]
             compression = dict(zip(paths, codecs + codecs[:1] * len(paths), strict=False))
             return pq.ParquetWriter(target, result, compression=compression, use_dictionary=plain, **options)
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from quantwire.files.drafts import Drafts
+from quantwire.files.summaries import Summaries
 from quantwire.transports.base import Transport
 
 T = TypeVar("T")
@@ -26,12 +27,19 @@ class FileRun:
     arguments: dict[str, Any]
     drafts: Drafts
     on_progress: Callable[[float], None]
+    summaries: Summaries | None = None
+    """Where the outputs go if the op sums up its rows. Nothing of the source's kind is written then."""
+    opened: BinaryIO | None = None
+    """For a part of a folder: the file to write."""
+    share: float = 1
+    """Of the whole job."""
     rows: int = 0
+    source_bytes: int = 0
     notes: list[str] = field(default_factory=list)
 
     def advance(self, rows: int, fraction: float) -> None:
         self.rows += rows
-        self.on_progress(fraction)
+        self.on_progress(fraction * self.share)
 
 
 def overlapped(call: Callable[[T], R], pieces: Iterable[T]) -> Iterator[R]:

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import IO, Any
 
@@ -14,7 +14,7 @@ from quantwire_protocol import safetensors
 from quantwire_protocol.dtypes import FLOATS
 from quantwire_protocol.errors import ArgumentError, MalformedError, show
 from quantwire_protocol.ops import OPS, output_name
-from quantwire_protocol.tensor import Tensor
+from quantwire_protocol.tensor import Tensor, Tensors
 
 _COPY_BYTES = 8 << 20
 
@@ -64,7 +64,7 @@ class _Spool:
         self.file.write(stored.data.data)
 
 
-def _compute(run: FileRun, header: safetensors.Header, spool: _Spool) -> None:
+def _compute(run: FileRun, header: safetensors.Header, keep: Callable[[str, Tensors], None]) -> None:
     chosen = _matches(run.columns, list(header.entries))
     tensors = {name: in_safetensors(run.source, name, header.entries[name]) for name in chosen}
     total = sum(x.spec.nbytes for x in tensors.values()) or 1
@@ -72,8 +72,7 @@ def _compute(run: FileRun, header: safetensors.Header, spool: _Spool) -> None:
     for name, x in tensors.items():
         try:
             for outputs in results(run, x, partial(_sibling, run, header, name, chosen[name]), x.spec.nbytes / total):
-                for output, result in outputs.items():
-                    spool.append(output_name(name, output, header.entries), output, result)
+                keep(name, outputs)
         except _NoSuchSiblingError as error:
             # A glob such as *.weight also matches the layers that a checkpoint leaves unquantized.
             if x.dtype not in FLOATS or not (run.op in OPS and OPS[run.op].decodes):
@@ -88,12 +87,21 @@ def _compute(run: FileRun, header: safetensors.Header, spool: _Spool) -> None:
 
 
 def apply_safetensors(run: FileRun) -> None:
+    if summaries := run.summaries:
+        with run.source.open("rb") as source:
+            _compute(run, safetensors.read_header(source), lambda name, outputs: summaries.add(name, [(1, outputs)]))
+        return
     target = run.drafts.open(run.target)
     with run.source.open("rb") as source, tempfile.TemporaryFile(dir=run.target.parent) as spool_file:
         header, spool = safetensors.read_header(source), _Spool(spool_file)
         if extra := run.source.stat().st_size - header.end:
             raise MalformedError(f"{run.source} has {extra} bytes after its last tensor, which OUT would lose")
-        _compute(run, header, spool)
+
+        def keep(name: str, outputs: Tensors) -> None:
+            for output, result in outputs.items():
+                spool.append(output_name(name, output, header.entries), output, result)
+
+        _compute(run, header, keep)
         # Widest elements first, so that every tensor is aligned.
         ordered = dict(sorted((header.entries | spool.entries).items(), key=lambda item: -_element_bits(item[1].code)))
         target.write(safetensors.write_header(ordered, header.metadata))

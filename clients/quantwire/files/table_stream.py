@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from quantwire.files.run import PIECE_BYTES, FileRun, overlapped
+from quantwire.files.summaries import Summaries
 from quantwire.tables import TableCall
 from quantwire_protocol.codecs.arrow.table import Rows
+from quantwire_protocol.tensor import Tensors
 
 
 class _Piece(NamedTuple):
@@ -50,6 +52,25 @@ def _for_column(value: Any, column: str | None) -> Any:
     return value.replace("{name}", column) if column and isinstance(value, str) else value
 
 
+def _sum_up(
+    run: FileRun,
+    summaries: Summaries,
+    calls: list[TableCall],
+    pieces: Iterable[_Piece],
+    share: Callable[[pa.Table], float],
+) -> None:
+    def compute(piece: _Piece) -> tuple[_Piece, list[list[Tensors]]]:
+        columns = zip(calls, piece.batches, strict=True)
+        return piece, [run.transport.drive(call.send(run.transport, rows)) for call, rows in columns]
+
+    for piece, results in overlapped(compute, pieces):
+        for call, batches, outputs in zip(calls, piece.batches, results, strict=True):
+            summaries.add(
+                call.columns.x.field.name, zip([rows.count_present for rows in batches], outputs, strict=True)
+            )
+        run.advance(len(piece.table), share(piece.table))
+
+
 def stream_table(
     run: FileRun,
     schema: pa.Schema,
@@ -59,7 +80,11 @@ def stream_table(
 ) -> None:
     names: list[Any] = list(dict.fromkeys(run.columns)) or [None]
     calls = [TableCall(run.op, schema, name, _for_column(run.arguments, name)) for name in names]
-    target, writer = run.drafts.open(run.target), None
+    pieces = (_Piece(table, [call.read(table) for call in calls]) for table in _tables(batches, schema, calls))
+    if run.summaries:
+        _sum_up(run, run.summaries, calls, pieces, share)
+        return
+    target, writer = run.opened or run.drafts.open(run.target), None
 
     def compute(piece: _Piece) -> tuple[pa.Table, float]:
         table = piece.table
@@ -67,7 +92,6 @@ def stream_table(
             table = run.transport.drive(call.run(run.transport, table, rows))
         return table, share(piece.table)
 
-    pieces = (_Piece(table, [call.read(table) for call in calls]) for table in _tables(batches, schema, calls))
     try:
         for result, done in overlapped(compute, pieces):
             writer = writer or open_writer(target, result.schema)

@@ -16,8 +16,22 @@ from quantwire_protocol.tensor import Bytes
 
 MAX_IDLE, MAX_IDLE_BYTES = 16, 1 << 30
 _SIZES_PER_DOUBLING = 4
-_forks = [0]
-os.register_at_fork(before=lambda: _forks.__setitem__(0, _forks[0] + 1))
+_POOLS: "weakref.WeakSet[SegmentPool]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """The other process may go on using an array that this one has given up."""
+    for pool in _POOLS:
+        pool.stop_reusing_lent()
+
+
+def _in_child() -> None:
+    """It would keep idle segments locked, and never use them."""
+    for pool in _POOLS:
+        pool.trim()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 
 def _remove(path: Path, owner: int) -> None:
@@ -57,6 +71,7 @@ class SegmentPool:
         self.lent: dict[str, Segment] = {}
         self._idle: dict[str, Segment] = {}
         segments.remove_abandoned()
+        _POOLS.add(self)
 
     def take(self, size: int) -> tuple[Segment, Bytes]:
         unit = max((1 << size.bit_length()) // (2 * _SIZES_PER_DOUBLING), mmap.PAGESIZE)
@@ -66,7 +81,7 @@ class SegmentPool:
         segment = next(filter(None, fitting), None) or self._new(capacity)
         lease = np.frombuffer(segment.memory, np.uint8, size)  # Every view of it keeps it alive.
         self.lent[segment.name] = segment
-        weakref.finalize(lease, self._give_back, segment, _forks[0]).atexit = False
+        weakref.finalize(lease, self._give_back, segment).atexit = False
         return segment, lease
 
     def locate(self, data: Bytes) -> Window | None:
@@ -80,6 +95,15 @@ class SegmentPool:
         for segment in [*self.lent.values(), *self._idle.values()]:
             segment.is_registered = False
 
+    def stop_reusing_lent(self) -> None:
+        """They are removed when they come back."""
+        for segment in [*self.lent.values()]:
+            segment.may_be_reused = False
+
+    def retire(self) -> None:
+        self.stop_reusing_lent()
+        self.trim()
+
     def trim(self) -> None:
         self._idle.clear()
 
@@ -90,9 +114,9 @@ class SegmentPool:
             self.trim()
             return Segment(size)
 
-    def _give_back(self, segment: Segment, forks: int) -> None:
+    def _give_back(self, segment: Segment) -> None:
         del self.lent[segment.name]
-        if segment.may_be_reused and forks == _forks[0]:  # After a fork, the other process may still have the array.
+        if segment.may_be_reused:
             self._idle[segment.name] = segment
             idle = [*self._idle.values()]
             while len(idle) > MAX_IDLE or (len(idle) > 1 and sum(each.size for each in idle) > MAX_IDLE_BYTES):

@@ -15,11 +15,11 @@ from quantwire.transports.messages import Attempts
 from quantwire.transports.segment_pool import Segment, SegmentPool
 from quantwire_protocol import segments
 from quantwire_protocol.batch import Batch, Joined, Stack, as_batch, with_data
-from quantwire_protocol.call import Call
+from quantwire_protocol.call import Call, without_numbers
 from quantwire_protocol.codecs import binary
 from quantwire_protocol.codecs.base import BINARY, JSON
 from quantwire_protocol.codecs.payload import ALIGNMENT
-from quantwire_protocol.codecs.windows import Regions, Window
+from quantwire_protocol.codecs.windows import OUTPUT_ALIGNMENT, Regions, Window
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.errors import ArgumentError, MalformedError, NotFoundError, TooLargeError
 from quantwire_protocol.tensor import Bytes, Tensor, Tensors
@@ -29,7 +29,9 @@ LEAST_SHARED_BYTES = 32 << 10
 MAX_LENT = 64
 """Each segment keeps a file open on both sides. Beyond this many, results are copied out of theirs."""
 _REGISTRATIONS = 3
-_FURTHER_OUTPUTS_SHARE = 32
+_REMEMBERED_KINDS = 256
+_MOST_GROWTH = 8.25  # float64, and a little more. Only very short rows give more.
+_PADDING_BYTES = 4 * ALIGNMENT
 
 
 class _Results(Regions):
@@ -98,8 +100,12 @@ def _every_x(call: Call) -> list[Tensor | Joined]:
     return [tensors["x"] for tensors in _entries(call.items or [call.tensors]) if "x" in tensors]
 
 
+def _kind_of(call: Call, x: Tensor | Joined) -> tuple[str, str, str]:
+    return call.op, without_numbers(call.op, call.arguments)[0], x.dtype
+
+
 def _output_bytes(results: Sequence[Tensors]) -> int:
-    return sum([tensor.spec.nbytes + ALIGNMENT for tensors in _entries(results) for tensor in tensors.values()])
+    return sum([tensor.spec.nbytes for tensors in _entries(results) for tensor in tensors.values()])
 
 
 class SharedMemoryTransport(HttpTransport):
@@ -109,8 +115,8 @@ class SharedMemoryTransport(HttpTransport):
             raise ArgumentError(f"shared_memory needs the binary encoding, and Linux's {segments.FOLDER}")
         self._own_segments = SegmentPool()
         self._has_reached_server = False
-        self._growth: dict[tuple[str, str], float] = {}
-        """For an op and x's dtype: the bytes of outputs for each element, where that has outgrown the first guess."""
+        self._growth: dict[tuple[str, str, str], float] = {}
+        """For a kind of call, the bytes of outputs that the last one had for each element of x."""
 
     def _segments(self) -> SegmentPool:
         if self._own_segments.process != os.getpid():
@@ -125,11 +131,11 @@ class SharedMemoryTransport(HttpTransport):
 
     def close(self) -> None:
         super().close()
-        self._segments().trim()
+        self._segments().retire()
 
     async def aclose(self) -> None:
         await super().aclose()
-        self._segments().trim()
+        self._segments().retire()
 
     def send(self, call: Call, into: Tensor | None = None) -> Flow[Sequence[Tensors]]:
         pool = self._segments()
@@ -138,6 +144,7 @@ class SharedMemoryTransport(HttpTransport):
             yield from self._register(probe)
             self._has_reached_server = True
         staging, out = _Staging(pool), pool.locate(into.data) if into else None
+        out = None if out and out.offset % OUTPUT_ALIGNMENT else out
         tensors, items = staging.place(call.tensors), None
         if call.items is not None:
             batch = as_batch(call.items)
@@ -151,52 +158,56 @@ class SharedMemoryTransport(HttpTransport):
             staging.regions.add(results.window.region)
         offer = binary.Into(results.window, into.spec if into and out else None) if results else None
         parts = binary.encode_call(Call(call.op, call.arguments, tensors, items, call.columns), offer)
-        outputs = yield from self._send_registered(call, parts, [pool.lent[name] for name in staging.regions], results)
+        used, attempts = [pool.lent[name] for name in staging.regions], Attempts()
+        try:
+            outputs = yield from self._send_registered(call, parts, used, results, attempts)
+        finally:
+            for segment in used if attempts.unanswered else ():  # The server may yet read and write there.
+                segment.may_be_reused = False
         if out:
             return outputs
-        self._learn(call, outputs, results)
-        return with_data(outputs, np.copy) if results and len(pool.lent) > MAX_LENT else outputs
+        self._learn(call, outputs)
+        return (
+            with_data(outputs, np.copy) if results and (attempts.unanswered or len(pool.lent) > MAX_LENT) else outputs
+        )
 
     def _room(self, call: Call) -> _Results | None:
         """The server sends what does not fit through the socket."""
         size = 0.0
         for x in _every_x(call):
             guess = BITS[x.dtype] / 8 if BITS[x.dtype] > 8 else 4
-            size += prod(x.shape) * self._growth.get((call.op, x.dtype), guess) + ALIGNMENT
+            size += prod(x.shape) * self._growth.get(_kind_of(call, x), guess) + _PADDING_BYTES
         if size < LEAST_SHARED_BYTES:
             return None
         segment, data = self._segments().take(int(size))
         return _Results(Window(segment.name, 0, len(data)), data)
 
-    def _learn(self, call: Call, outputs: Sequence[Tensors], results: _Results | None) -> None:
-        size = _output_bytes(outputs)
-        if size > (results.window.size if results else LEAST_SHARED_BYTES) * (1 + 1 / _FURTHER_OUTPUTS_SHARE):
+    def _learn(self, call: Call, outputs: Sequence[Tensors]) -> None:
+        if (size := _output_bytes(outputs)) >= LEAST_SHARED_BYTES:
+            if len(self._growth) >= _REMEMBERED_KINDS:
+                self._growth.clear()
             every = _every_x(call)
-            for x in every:
-                self._growth[call.op, x.dtype] = size / max(sum(prod(each.shape) for each in every), 1)
+            growth = size / max(sum([prod(x.shape) for x in every]), 1)
+            self._growth |= {_kind_of(call, x): min(growth, _MOST_GROWTH) for x in every}
 
     def _send_registered(
-        self, call: Call, parts: list[Any], used: list[Segment], results: _Results | None
+        self, call: Call, parts: list[Any], used: list[Segment], results: _Results | None, attempts: Attempts
     ) -> Flow[Sequence[Tensors]]:
-        attempts, read = Attempts(), partial(binary.read_outputs, regions=results) if results else binary.read_outputs
-        try:
-            for _ in range(_REGISTRATIONS):
-                try:
-                    for segment in used:
-                        if not segment.is_registered:
-                            yield from self._register(segment)
-                except TooLargeError:  # The server holds all the regions that it will.
-                    break
-                try:
-                    return (yield from self._fetch(self._path_of(call.op), read, BINARY, parts, attempts))
-                except ArgumentError as error:  # The server has restarted, or a caller has unregistered everything.
-                    if segments.UNKNOWN_REGION not in str(error):
-                        raise
-                    self._segments().forget_registrations()
-            return (yield from super().send(call))
-        finally:
-            if attempts.unanswered and results:  # The server may yet write there.
-                self._segments().lent[results.window.region].may_be_reused = False
+        read = partial(binary.read_outputs, regions=results) if results else binary.read_outputs
+        for _ in range(_REGISTRATIONS):
+            try:
+                for segment in used:
+                    if not segment.is_registered:
+                        yield from self._register(segment)
+            except TooLargeError:  # The server holds all the regions that it will.
+                break
+            try:
+                return (yield from self._fetch(self._path_of(call.op), read, BINARY, parts, attempts))
+            except ArgumentError as error:  # The server has restarted, or a caller has unregistered everything.
+                if segments.UNKNOWN_REGION not in str(error):
+                    raise
+                self._segments().forget_registrations()
+        return (yield from super().send(call))
 
     def _register(self, segment: Segment) -> Flow[None]:
         body = json.dumps({"key": f"/{segment.name}", "offset": 0, "byte_size": segment.size}).encode()

@@ -95,7 +95,8 @@ def reference_bytes(pass_: Pass, grid: Grid) -> int:
     """The memory that torch takes for a pass."""
     same_type = pass_.sink and pass_.source.dtype == pass_.sink.dtype == pass_.work
     in_place = same_type and all(each.primitive in ARITHMETIC and not each.operands for each in pass_.code)
-    return grid.rows * grid.width * (BITS[pass_.work] // 8 if in_place else _TEMPORARY_BYTES)
+    elements = grid.rows * (grid.width if grid.bands else max(grid.width, grid.pitch))
+    return elements * (BITS[pass_.work] // 8 if in_place else _TEMPORARY_BYTES * (1 + bool(grid.bands)))
 
 
 class Backend(ABC):

@@ -15,6 +15,7 @@ from quantwire_kernels.binding import Binding
 from quantwire_kernels.plan import (
     MIN_SCALE,
     SAFE_LENGTHS,
+    SUMMARY_VALUES,
     WIDE_RESCALE,
     Access,
     Bands,
@@ -203,6 +204,39 @@ def _column_bounds(values: torch.Tensor, bands: Bands) -> torch.Tensor:
     return torch.stack([banded.amin(1), banded.amax(1)], dim=2)
 
 
+def _finite(values: torch.Tensor) -> torch.Tensor:
+    return values.nan_to_num(0, 0, 0)
+
+
+def _summaries(values: torch.Tensor, pass_: Pass) -> torch.Tensor:
+    assert pass_.bands
+    height = min(pass_.bands.rows, pass_.bands.period)
+    padding = (0, pass_.bands.per_period * height * pass_.width - pass_.pitch)
+    periods = values.double().view(-1, pass_.pitch)
+    banded, exists = (
+        torch.nn.functional.pad(each, padding).view(-1, height, pass_.width)
+        for each in (periods, torch.ones_like(periods, dtype=torch.bool))
+    )
+    count, pivot = exists.sum(1).double(), _finite(banded[:, 0])
+    gaps = torch.where(exists, banded - pivot[:, None], 0)
+    rest = gaps.sum(1) / count
+    least, greatest = torch.where(exists, banded, torch.inf).amin(1), torch.where(exists, banded, -torch.inf).amax(1)
+    squares = torch.where(exists, gaps - rest[:, None], 0).square().sum(1)
+    return torch.stack([count, least, greatest, pivot + rest, squares], dim=2)
+
+
+def _merged(values: torch.Tensor, pass_: Pass) -> list[torch.Tensor]:
+    by_block = values.reshape(pass_.rows, -1, pass_.block // SUMMARY_VALUES, SUMMARY_VALUES).transpose(0, 1)
+    counts, least, greatest, means, squares = by_block.flatten(1, 2).unbind(2)
+    exists, count, pivot = counts > 0, counts.sum(1), _finite(means[:, :1])
+    gaps = torch.where(exists, means - pivot, 0)
+    rest = (gaps * (counts / count[:, None])).sum(1, keepdim=True)
+    variance = torch.where(exists, squares + counts * (gaps - rest).square(), 0).sum(1) / count
+    # Adding zero makes -0 and 0 the same, so that the order of the values cannot show.
+    least, greatest = torch.where(exists, least, torch.inf).amin(1), torch.where(exists, greatest, -torch.inf).amax(1)
+    return [least + 0.0, greatest + 0.0, (pivot + rest)[:, 0], variance]
+
+
 def _fit(values: torch.Tensor, instruction: Instruction, pass_: Pass, memory: Memory) -> None:
     low, high = _extents(values, pass_)
     least, most = LIMITS[instruction.dtype]
@@ -219,7 +253,9 @@ def _fit(values: torch.Tensor, instruction: Instruction, pass_: Pass, memory: Me
 
 def run_pass(pass_: Pass, memory: Memory) -> None:
     work, pass_ = getattr(torch, pass_.work), pass_._replace(**pass_.grid(memory.binding.rows)._asdict())
-    values = _load(pass_.source, memory, work).view(pass_.rows, pass_.width)
+    values = _load(pass_.source, memory, work)
+    if Primitive.SUMMARIZE not in pass_.primitives:
+        values = values[: pass_.rows * (pass_.pitch or pass_.width)].view(pass_.rows, -1)[:, : pass_.width]
     # Where the sink has the work type, arithmetic goes straight into it.
     out = _raw(pass_.sink, memory).view(values.shape) if pass_.sink and pass_.sink.dtype == pass_.work else None
     for instruction in pass_.code:
@@ -229,6 +265,13 @@ def run_pass(pass_: Pass, memory: Memory) -> None:
                 values = getattr(torch, primitive)(values, _operand(instruction, pass_, memory, values), out=out)
             case Primitive.RINT:
                 values = values.round()
+            case Primitive.FLOOR:
+                values = values.floor()
+            case Primitive.ONE_FOR_ZERO:
+                values = torch.where(values == 0, 1, values)
+            case Primitive.PACK_SIGNS:
+                bits = torch.nn.functional.pad((values > 0).int(), (0, -pass_.width % 8)).view(-1, 8)
+                values = (bits << torch.arange(7, -1, -1, device=bits.device)).sum(1)
             case Primitive.CAST:
                 values = _widen(_narrow(values, instruction.dtype), instruction.dtype, work)
             case Primitive.LOOKUP:
@@ -245,6 +288,11 @@ def run_pass(pass_: Pass, memory: Memory) -> None:
             case Primitive.COLUMN_BOUNDS:
                 assert pass_.bands
                 _store(_column_bounds(values, pass_.bands), operands[0].buffer, memory)
+            case Primitive.SUMMARIZE:
+                _store(_summaries(values, pass_), operands[0].buffer, memory)
+            case Primitive.MERGE:
+                for merged, access in zip(_merged(values, pass_), operands, strict=True):
+                    _store(merged, access.buffer, memory)
             case _:
                 assert_never(primitive)
     if pass_.sink and values is not out:

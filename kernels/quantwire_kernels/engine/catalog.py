@@ -7,7 +7,7 @@ from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_protocol.codecs.document import MAX_BATCH_ITEMS
 from quantwire_protocol.errors import NotFoundError, show
 from quantwire_protocol.ops import MAX_STEPS, OPS, Op
-from quantwire_protocol.tensor import WHOLE, Spec
+from quantwire_protocol.tensor import Spec
 
 
 def unknown_op(name: str, pipelines: Iterable[str]) -> NotFoundError:
@@ -28,13 +28,13 @@ def _describe_spec(spec: Spec) -> dict[str, Any]:
 
 
 def _describe_pipeline(name: str, pipeline: Pipeline) -> dict[str, Any]:
-    grain = pipeline.row_grain()
     return {
         "name": name,
         "steps": [step["op"] for step in pipeline.arguments["steps"]],
         "input": _describe_spec(pipeline.input),
         "outputs": {output: _describe_spec(spec) for output, spec in pipeline.outputs().items()},
-        "row_grain": 0 if grain is WHOLE else grain,
+        "row_grain": pipeline.row_grain() or 0,
+        "merged_row_grain": pipeline.row_grain(is_merged=True) or 0,
     }
 
 

@@ -52,7 +52,7 @@ class Engine:
         yield from joined.join(call, self._may_join, self.backend.allocate)
         return joined if joined.stacks else None
 
-    def _may_join(self, call: Call, first_item: Signature, as_one: Signature) -> bool:
+    def _may_join(self, call: Call, items: list[Signature], as_one: Signature) -> bool:
         try:
             if call.op in OPS:
                 rule = rule_of(call.op, without_numbers(call.op, call.arguments)[0], as_one)
@@ -60,10 +60,10 @@ class Engine:
                 stands_alone = rule.grain == 1 and rule.is_by_rows and rule.followers.keys() == own
             else:
                 stands_alone = self._row_grains.get(call.op) == 1
-            # If the first item is valid, so are its like. The whole may still take its arguments another way.
+            # If these items are valid, so are its like. The whole may still take its arguments another way.
             return stands_alone and all(
                 isinstance(self._look_up(call.op, call.arguments, signature, None), Prepared)
-                for signature in (first_item, as_one)
+                for signature in (*items, as_one)
             )
         except ArgumentError:
             return False

@@ -5,6 +5,7 @@ from math import prod
 
 from quantwire_kernels.backends.base import Backend, Program, Routine, Task
 from quantwire_kernels.binding import Binding, spec_at
+from quantwire_kernels.plan import Given
 from quantwire_protocol.call import Call
 from quantwire_protocol.errors import QuantwireError
 from quantwire_protocol.tensor import MAIN_OUTPUT, Bytes, Spec, Tensor, Tensors
@@ -25,8 +26,15 @@ class Prepared:
             self.nanoseconds += kernel.nanoseconds(grid)
             working_bytes = max(working_bytes, kernel.working_bytes(grid))
         for rule in program.plan.rules:
-            self.verifying_bytes += _BYTES_PER_VERIFIED_VALUE * (prod(spec_at(rule.spec, binding.rows).shape) + 1)
+            specs = [spec_at(each.spec, binding.rows) for each in rule.given if not isinstance(each, int)]
+            self.verifying_bytes += _BYTES_PER_VERIFIED_VALUE * (sum(prod(spec.shape) for spec in specs) + 1)
         self.passing_bytes = max(binding.scratch_bytes + working_bytes, self.verifying_bytes)
+
+
+def _value(task: Task, given: Given | int) -> object:
+    if isinstance(given, int):
+        return task.binding.numbers[given]
+    return Tensor(*spec_at(given.spec, task.binding.rows), task.inputs[given.position]).on_host().to_numpy()
 
 
 class Job:
@@ -60,9 +68,8 @@ class Job:
         """Refuses values that the op cannot work with."""
         for index, task in enumerate(self.tasks):
             for rule in task.program.plan.rules:
-                tensor = Tensor(*spec_at(rule.spec, task.binding.rows), task.inputs[rule.position])
                 try:
-                    rule.require(rule.name, tensor.on_host().to_numpy(), rule.dtype)
+                    rule.require(*[_value(task, each) for each in rule.given])
                 except QuantwireError as error:
                     raise self._call.blame(error, index) from None
                 yield None

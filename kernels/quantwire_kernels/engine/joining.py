@@ -13,8 +13,8 @@ ITEM_BYTES = 2048
 """What the objects of one tensor of one item weigh."""
 _BYTES_PER_SPREAD_VALUE = 16
 
-MayJoin = Callable[[Call, Signature, Signature], bool]
-"""Takes a batch's call, the signature of a stack's first item, and that of its items as one."""
+MayJoin = Callable[[Call, list[Signature], Signature], bool]
+"""Takes a batch's call, the signatures of items that stand for all of a stack's, and that of all as one."""
 
 
 def _as_one(stack: Stack) -> dict[str, Spec] | None:
@@ -33,9 +33,9 @@ def _as_one(stack: Stack) -> dict[str, Spec] | None:
     return specs
 
 
-def _first_item(stack: Stack) -> Signature:
+def _item(stack: Stack, rows: int) -> Signature:
     return tuple(
-        (path, dtype, (stack.rows[0], *shape[1:]) if is_by_rows else shape[1:])
+        (path, dtype, (rows, *shape[1:]) if is_by_rows else shape[1:])
         for path, (dtype, shape, _, is_by_rows) in stack.tensors.items()
     )
 
@@ -56,7 +56,9 @@ class JoinedBatch:
         for stack in batch.stacks:
             specs, shared = _as_one(stack), signature_of(call.tensors)
             as_one = tuple((path, *spec) for path, spec in (specs or {}).items())
-            if specs and may_join(call, _first_item(stack) + shared, as_one + shared):
+            # An argument that suits one row may not suit none, or several.
+            samples = [_item(stack, rows) + shared for rows in {min(stack.rows), max(stack.rows)}]
+            if specs and may_join(call, samples, as_one + shared):
                 items.append((yield from _tensors(stack, specs, allocate)))
                 self.stacks.append(stack)
             else:

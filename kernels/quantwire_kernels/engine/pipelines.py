@@ -20,7 +20,12 @@ class Pipeline(NamedTuple):
     """Its shape may hold ANY_SIZE."""
 
     def example(self, any_size: int) -> Spec:
-        return Spec(self.input.dtype, tuple(any_size if size == ANY_SIZE else size for size in self.input.shape))
+        """A free last axis is longer by what the steps truncate it to, so that they can."""
+        shape = [any_size if size == ANY_SIZE else size for size in self.input.shape]
+        if self.input.shape[-1:] == (ANY_SIZE,) and isinstance(steps := self.arguments["steps"], list):
+            sizes = [step["size"] for step in steps if isinstance(step, dict) and type(step.get("size")) is int]
+            shape[-1] += max([0, *sizes])
+        return Spec(self.input.dtype, tuple(shape))
 
     def expand(self, call: Kind) -> Kind:
         """The chain that a call to this pipeline stands for."""
@@ -48,12 +53,12 @@ class Pipeline(NamedTuple):
             outputs[first.name] = Spec(first.spec.dtype, shape)
         return outputs
 
-    def row_grain(self) -> int | None:
-        """The multiple of rows at which x may be cut, for outputs that a caller puts end to end."""
+    def row_grain(self, *, is_merged: bool = False) -> int | None:
+        """The multiple of rows at which x may be cut, for outputs that a caller puts end to end, or merges."""
         chain = self._chain(1)
         rule = row_rule(parse_op(chain.op, chain.arguments, chain.tensors), len(self.input.shape))
         is_free = self.input.shape[:1] == (ANY_SIZE,) and not rule.followers
-        return rule.grain if is_free and rule.is_by_rows else WHOLE
+        return rule.grain if is_free and rule.is_by_rows != is_merged else WHOLE
 
     def _chain(self, any_size: int) -> Call:
         """With an x that is good only for planning."""

@@ -76,5 +76,25 @@ def sample_arguments(
     yield "fused chain", "chain", {"x": codes, "steps": steps}
 
 
+def embedding_arguments(rows: int, width: int, dtype: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """As `sample_arguments`, for the ops that shrink embeddings."""
+    x, kept = random_array(dtype, (rows, width)), max(width // 32 * 16, 1)
+
+    def ranges(size: int) -> dict[str, np.ndarray]:
+        return {"min": -np.abs(random_array("float32", (size,), 1)), "max": np.abs(random_array("float32", (size,), 2))}
+
+    yield "cast", "cast", {"x": x, "out_dtype": "bfloat16" if dtype == "float32" else "float32"}
+    yield "stats", "stats", {"x": x}
+    yield "quantize_range", "quantize_range", {"x": x, **ranges(width)}
+    yield (
+        "dequantize_range",
+        "dequantize_range",
+        {"x": random_array("int8", x.shape), **ranges(width), "out_dtype": dtype},
+    )
+    yield "binarize", "binarize", {"x": x}
+    yield "truncate_dim", "truncate_dim", {"x": x, "size": kept}
+
+
 def sample_calls(rows: int, width: int, dtype: str) -> dict[str, Call]:
-    return {label: make_call(op, **arguments) for label, op, arguments in sample_arguments(rows, width, dtype)}
+    samples = [*sample_arguments(rows, width, dtype), *embedding_arguments(rows, width, dtype)]
+    return {label: make_call(op, **arguments) for label, op, arguments in samples}

@@ -41,7 +41,7 @@ def _rounds_after_a_sum(plan: Plan) -> bool:
     for pass_ in plan.passes:
         for primitive, _, _, dtype in pass_.code:
             has_summed |= primitive in NORMS
-            if has_summed and primitive is Primitive.CAST and dtype != "float64":
+            if has_summed and primitive in (Primitive.CAST, Primitive.PACK_SIGNS) and dtype != "float64":
                 return True
         if has_summed and pass_.sink and pass_.sink.space in scratch and pass_.sink.dtype != pass_.work:
             return True
@@ -51,8 +51,11 @@ def _rounds_after_a_sum(plan: Plan) -> bool:
 def _agree(found: Tensor, expected: Tensor, plan: Plan) -> bool:
     with np.errstate(all="ignore"):
         got, want = (each.to_numpy().astype(np.float64) for each in (found, expected))
-        if not any(pass_.primitives & NORMS for pass_ in plan.passes):
+        if not any(pass_.primitives & {*NORMS, Primitive.SUMMARIZE} for pass_ in plan.passes):
             return np.array_equal(got, want, equal_nan=True)
+        if plan.passes[-1].packs:
+            flips = np.bitwise_count(found.data ^ expected.data).sum()
+            return bool(flips <= 1 + got.size // _ONE_FLIP_IN)
         largest = np.abs(want[np.isfinite(want)]).max(initial=0)
         rounding = 1 if found.dtype in INTEGERS else largest * max(2 * epsilon(found.dtype), 1e-5)
         far = int(np.count_nonzero(~np.isclose(got, want, rtol=0, atol=rounding, equal_nan=True)))

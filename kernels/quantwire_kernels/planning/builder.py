@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from quantwire_kernels.plan import (
     FIRST_INPUT,
     MAIN,
     Buffer,
+    Given,
     Instruction,
     Number,
     Output,
@@ -53,8 +54,10 @@ class PlanBuilder:
         """What starts a message about the step that is being lowered."""
         self.prefix = ""
         """What starts the paths of its arguments."""
+        self.is_last_step = True
+        self.is_part_of_table = False
         self._first_own = FIRST_INPUT + inputs
-        self._main: Buffer | None = None
+        self.main: Buffer | None = None
         self._own: dict[int, OwnSpace] = {}
         self._numbers: list[Number] = []
         self._last_conversions: list[tuple[Buffer, Buffer]] = []
@@ -83,7 +86,7 @@ class PlanBuilder:
 
     def output(self, name: str, dtype: str, shape: Shape) -> Buffer:
         if name == MAIN_OUTPUT:
-            buffer = self._main = Buffer(MAIN, dtype, prod(shape))
+            buffer = self.main = Buffer(MAIN, dtype, prod(shape))
         else:
             buffer = self.allocate(dtype, prod(shape), is_scratch=False)
         self.outputs.append(Output(name, Spec(dtype, shape), buffer.space))
@@ -103,9 +106,10 @@ class PlanBuilder:
     def index_of(self, number: Number | float) -> int:
         return self._numbers.index(number) if isinstance(number, Number) else self.constant(number)
 
-    def require(self, tensor: Input, rule: Callable[[str, Any, str], object], dtype: str) -> None:
-        name = self.place + tensor.path.rpartition(".")[2]
-        self._rules.append(ValueRule(tensor.position, tensor.spec, rule, dtype, name))
+    def require(self, rule: Callable[..., object], *given: Input | Number) -> None:
+        """The rule takes an array for each input, and refuses what it must before anything runs."""
+        taken = [Given(each.position, each.spec) if isinstance(each, Input) else self.index_of(each) for each in given]
+        self._rules.append(ValueRule(rule, tuple(taken)))
 
     def convert(self, source: Buffer, sink: Buffer, code: tuple[Instruction, ...] = ()) -> Buffer:
         if sink.length:
@@ -125,7 +129,7 @@ class PlanBuilder:
             self.convert(source, sink)
         return Plan(
             outputs=tuple(sorted(self.outputs, key=lambda output: output.space)),
-            main=self._main,
+            main=self.main,
             own=tuple(self._own.values()),
             numbers=tuple(self._numbers),
             zeroed=tuple(self._zeroed),

@@ -78,8 +78,16 @@ def _view_at(shape: Shape, pending: Sequence[Pending], split: int) -> View | Non
     return View(split, width, blocks.pop() if blocks else width) if len(blocks) < 2 else None
 
 
-def find_view(shape: Shape, pending: Sequence[Pending]) -> View | None:
-    """Any one primitive has a view. Which one never depends on the size of the leading axis."""
+def find_view(shape: Shape, pending: Sequence[Pending], *, is_truncated: bool = False) -> View | None:
+    """Any one primitive on a dense tensor has a view. Which one never depends on the size of the leading axis."""
+    packs, last = any(each.primitive is Primitive.PACK_SIGNS for each in pending), len(shape) - 1
+    view = _free_view(shape, pending)
+    if view and view.split != last and (is_truncated or (packs and shape[last] % 8)):  # Rows must be the last axis.
+        view = None if any(each.primitive in NORMS for each in pending) else _view_at(shape, pending, last)
+    return None if view and packs and view.block != view.width else view
+
+
+def _free_view(shape: Shape, pending: Sequence[Pending]) -> View | None:
     if norms := [each.axis for each in pending if each.primitive in NORMS]:
         view = _view_at(shape, pending, norms[0]) if len(set(norms)) == 1 else None
         if view is None or (len(norms) == 1 and view.block == view.width):

@@ -14,9 +14,9 @@ def _rounded(number: float, work: str) -> float:
     return array("f", [number])[0] if work == "float32" else float(number)
 
 
-def real(name: str, value: float, x: Traced, *, truncates: bool = False) -> Number:
+def real(name: str, value: float, x: Traced, *, truncates: bool = False, work: str = "") -> Number:
     """As the work type holds it."""
-    work = x.work
+    work = work or x.work
 
     def convert(number: float) -> float:
         if not isfinite(rounded := _rounded(int(number) if truncates else number, work)):

@@ -6,6 +6,7 @@ from quantwire_kernels.planning.lowerings import lower_step
 from quantwire_kernels.planning.traced import Traced
 from quantwire_protocol.call import Call, parse_op
 from quantwire_protocol.errors import ArgumentError, show
+from quantwire_protocol.merging import summing
 from quantwire_protocol.ops import Op, steps_of
 from quantwire_protocol.ops.rows import row_rule
 from quantwire_protocol.tensor import MAIN_OUTPUT
@@ -23,10 +24,11 @@ def make_plan(call: Call, operand_dtypes: frozenset[str] = BYTE_DTYPES) -> Plan:
     if call.columns is not None:
         _require_rows_to_stand_alone(op, inputs, call.columns)
     builder = PlanBuilder(operand_dtypes, len(inputs))
+    builder.is_part_of_table = call.columns is not None
     x = Traced(builder, inputs["x"].buffer, inputs["x"].shape)
     x.is_column = inputs["x"].is_column
     lower_step(op, x)
-    if MAIN_OUTPUT in steps_of(op)[-1].outputs:
+    if MAIN_OUTPUT in steps_of(op)[-1].outputs and not builder.main:
         x.store(builder.output(MAIN_OUTPUT, x.dtype, x.shape))
     return builder.finish()
 
@@ -37,7 +39,7 @@ def _require_rows_to_stand_alone(op: Op, inputs: dict[str, Input], columns: froz
         if path not in inputs or not rows or inputs[path].shape[:1] != rows:
             raise ArgumentError(f"{show(path)} is given for each row; expected a tensor with as many rows as x")
     rule = row_rule(op, len(inputs["x"].shape))
-    if rule.grain != 1 or rule.followers.keys() - columns or not rule.is_by_rows:
+    if rule.grain != 1 or rule.followers.keys() - columns or not (rule.is_by_rows or summing(rule.outputs)):
         raise ArgumentError(
             "these arguments would mix the table's rows, so the result would depend on how it is cut into "
             "batches; work within a row, name a column for per-row values, or send x as a plain tensor"

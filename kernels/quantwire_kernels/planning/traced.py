@@ -5,10 +5,10 @@ from math import prod
 from quantwire_kernels.plan import BLOCK_REDUCTIONS, Access, Bands, Buffer, Instruction, Number, Pass, Primitive
 from quantwire_kernels.planning.builder import PlanBuilder
 from quantwire_kernels.planning.fusion import Operand, Pending, View, find_view, instruction
-from quantwire_kernels.sizes import DependsOnRowsError, RowSize
+from quantwire_kernels.sizes import DependsOnRowsError, RowSize, blocks_in
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.errors import ArgumentError
-from quantwire_protocol.tensor import WHOLE, Shape, Spec
+from quantwire_protocol.tensor import MAIN_OUTPUT, WHOLE, Shape, Spec
 
 
 class Traced:
@@ -25,6 +25,8 @@ class Traced:
         """Whether these are a table's values as they came, whose dtype tag other tools may have dropped."""
         self._source = source
         self._pending: list[Pending] = []
+        self._pitch = 0
+        """The source's last axis, if only the start of it is kept."""
 
     @property
     def rank(self) -> int:
@@ -71,6 +73,28 @@ class Traced:
         self.emit(Pending(Primitive.CAST, dtype=dtype))
         self.dtype, self.is_column = dtype, False
 
+    def keep_first(self, size: int) -> None:
+        """Of the last axis. Nothing is copied for it, unless a later step needs that."""
+        if size == self.shape[-1] or not self.size:
+            self.shape = (*self.shape[:-1], size)
+            return
+        source = self.materialize()
+        if BITS[source.dtype] == 4:  # A row may start in the middle of a byte.
+            self._source = self.builder.convert(source, self.builder.borrow("float16", self.size))
+        self._pitch, self.shape = self.shape[-1], (*self.shape[:-1], size)
+
+    def pack_signs(self) -> None:
+        """Ends an op, and stores its result."""
+        self.emit(Pending(Primitive.PACK_SIGNS))
+        shape, builder = (*self.shape[:-1], blocks_in(self.shape[-1], 8)), self.builder
+        sink = (
+            builder.output(MAIN_OUTPUT, "uint8", shape)
+            if builder.is_last_step
+            else builder.allocate("uint8", prod(shape))
+        )
+        self.store(sink)
+        self._source, self.dtype, self.shape, self.is_column = sink, "uint8", shape, False
+
     def bounds(self, axis: int, block: int) -> "Traced":
         """The least and the greatest value of each block along an axis. They lie side by side on the last one."""
         bands, width = Bands(block, self.shape[axis]), prod(self.shape[axis + 1 :])
@@ -86,14 +110,14 @@ class Traced:
         return Traced(self.builder, self.materialize(), shape, self.work)
 
     def emit(self, pending: Pending) -> None:
-        if self.size and self._pending and self._view([*self._pending, pending]) is None:
+        if self.size and (self._pending or self._pitch) and self._view([*self._pending, pending]) is None:
             self.materialize()
         self._pending.append(pending)
 
     def materialize(self) -> Buffer:
         """Writes out what is pending."""
-        if self._pending:
-            last = self._pending[-1]
+        if self._pending or self._pitch:
+            last = self._pending[-1] if self._pending else Pending(Primitive.CAST, dtype=self.dtype)
             sink = self.builder.borrow(last.dtype if last.primitive is Primitive.CAST else self.work, self.size)
             self.store(sink)
             self.builder.give_back(self._source)
@@ -123,7 +147,10 @@ class Traced:
             if each.primitive is not Primitive.CAST or each.dtype != self.work
         )
         rows = prod(self._shape[: view.split])
-        self.builder.passes.append(Pass(source, code, target, self.work, rows, view.width, view.block, view.flat))
+        pitch, self._pitch = self._pitch if self.rank > 1 else 0, 0
+        self.builder.passes.append(
+            Pass(source, code, target, self.work, rows, view.width, view.block, view.flat, None, pitch)
+        )
         if target and sink and target is not sink:
             self.builder.convert(target, sink)
             self.builder.give_back(target)
@@ -140,7 +167,7 @@ class Traced:
         return pending._replace(operands=tuple(Operand(each.buffer, (WHOLE,)) for each in pending.operands))
 
     def _view(self, pending: list[Pending]) -> View | None:
-        return find_view(self._shape, [self._ranked(each) for each in pending])
+        return find_view(self._shape, [self._ranked(each) for each in pending], is_truncated=bool(self._pitch))
 
 
 def _takes_any_width(view: View, pending: list[Pending], sink: Buffer | None) -> bool:

@@ -17,6 +17,7 @@ _TENSOR_KEYS = "|".join(sorted({"x", "values", "data"}.union(*(op.tensor_argumen
 _PAYLOAD = re.compile(
     rb'"(?:data"\s*:\s*"|(?:steps\.\d+\.)?(?:%b)"\s*:\s*\[(?=[^:{}]{%d}))' % (_TENSOR_KEYS.encode(), _SHORTEST_CUT_LIST)
 )
+_LAST_KEY = re.compile(rb'"[^"]*"\s*\Z')
 
 Payloads = dict[int | str, memoryview]
 """By what stands in the place of each: a number for a base64 string, and a list of one string for a list."""
@@ -44,7 +45,7 @@ def _end_of_list(body: memoryview, start: int) -> int | None:
     """A list without objects in it ends shortly before the next key does, or the object around it."""
     stop = _find_any(body, start, b":{}")
     tail = max(start, stop - 4096)
-    bracket = body[tail:stop].tobytes().rfind(b"]")
+    bracket = _LAST_KEY.sub(b"", body[tail:stop].tobytes()).rfind(b"]")
     return None if bracket < 0 or body[stop : stop + 1].tobytes() == b"{" else tail + bracket + 1
 
 

@@ -7,7 +7,7 @@ from quantwire_protocol.errors import ArgumentError, MalformedError, show
 from quantwire_protocol.tensor import Bytes
 
 OFF = "shared memory is off; start the server with --shared-memory"
-_ALIGNMENT = 8  # Of the widest dtype.
+OUTPUT_ALIGNMENT = 8  # Of the widest dtype.
 
 
 class Window(NamedTuple):
@@ -40,7 +40,7 @@ class Regions:
             other_file, other_start = self._place(other)
             if file == other_file and other_start - window.size < start < other_start + other.size:
                 return False
-        return not start % _ALIGNMENT
+        return not start % OUTPUT_ALIGNMENT
 
     def _place(self, window: Window) -> tuple[int, int]:
         """Which file it lies in, and where."""

@@ -59,6 +59,7 @@ _SIZES = {"type": "array", "items": _SIZE, "minItems": 1, "maxItems": MAX_RANK}
 Number = Annotated[float, PlainValidator(_number), WithJsonSchema({"type": "number"})]
 Epsilon = Annotated[float, PlainValidator(_epsilon), WithJsonSchema({"type": "number", "minimum": 0})]
 Axis = Annotated[int, Field(ge=-MAX_RANK, lt=MAX_RANK)]
+Length = Annotated[int, Field(ge=1, lt=1 << 56)]
 BlockSize = Annotated[Any, PlainValidator(_block_size), WithJsonSchema({"anyOf": [_SIZE, _SIZES]})]
 TensorArgument = Annotated[Any, PlainValidator(_tensor), WithJsonSchema(TAKES_TENSOR)]
 TensorOrNumber = Annotated[

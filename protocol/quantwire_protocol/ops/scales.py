@@ -1,9 +1,10 @@
-"""The ops that multiply or divide."""
+"""The ops that cast, multiply or divide."""
 
 from typing import Any, ClassVar
 
 from pydantic import model_validator
 
+from quantwire_protocol.dtypes import Float
 from quantwire_protocol.errors import ArgumentError
 from quantwire_protocol.ops.base import FloatResult
 from quantwire_protocol.ops.fields import Axis, Number, TensorArgument, is_tensor
@@ -57,3 +58,12 @@ class Dequantize(FloatResult):
                 "for (x - zero_point) * scale, use dequantize_linear"
             )
         return arguments
+
+
+class Cast(FloatResult):
+    """x in another float dtype, rounded once."""
+
+    op = "cast"
+    example: ClassVar = {"x": [[1, 0.1]], "out_dtype": "float16"}
+
+    out_dtype: Float

@@ -52,10 +52,11 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         warming = threading.Thread(target=self._service.warm, name="quantwire-warm-up", daemon=True)
         warming.start()
-        # A worker that replaces another leaves callers to its fellows until it can serve them.
-        while self._service.seat.board.phase[0] != WARMING and warming.is_alive() and not self.should_exit:
-            await asyncio.sleep(0.05)
         seat = self._service.seat
+        # A worker that replaces another leaves callers to its fellows until it can serve them.
+        while seat.board.phase[0] != WARMING and warming.is_alive() and not self.should_exit:
+            seat.board.ticks[seat.worker] += 1
+            await asyncio.sleep(0.05)
         if not self.should_exit:
             await super().startup(sockets if seat.board.workers == 1 else [])
             if seat.board.workers > 1:
@@ -64,7 +65,9 @@ class Server(uvicorn.Server):
         self._watchers = [asyncio.create_task(self._service.watch()), asyncio.create_task(self._cut_stalled())]
 
     async def on_tick(self, counter: int) -> bool:
-        if self._service.seat.first_process not in (os.getpid(), os.getppid()):  # The supervisor was killed.
+        seat = self._service.seat
+        seat.board.ticks[seat.worker] += 1
+        if seat.first_process not in (os.getpid(), os.getppid()):  # The supervisor was killed.
             self.handle_exit(signal.SIGTERM, None)
         return await super().on_tick(counter)
 

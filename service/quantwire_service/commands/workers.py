@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import socket
+import time
 from functools import partial
 from typing import Any
 
@@ -12,14 +13,14 @@ from uvicorn.supervisors import multiprocess
 
 from quantwire_kernels import container
 from quantwire_kernels.engine.pipeline_file import load_pipelines
-from quantwire_service.commands.serve import Server, configure_process, end_process
+from quantwire_service.commands.serve import DRAIN_SECONDS, LAME_DUCK_SECONDS, Server, configure_process, end_process
 from quantwire_service.runtime.board import DRAINING, WARMING, Board
 from quantwire_service.runtime.metrics import counters_for
 from quantwire_service.runtime.service import Seat, Service
 from quantwire_service.settings import Settings
 
-HUNG_SECONDS = 60
-"""A worker that leaves the supervisor's ping unanswered for this long is replaced."""
+HUNG_CHECKS = 120
+"""The supervisor checks twice a second, and replaces a worker whose event loop has not turned for so many."""
 
 
 class _Worker(multiprocess.Process):
@@ -28,6 +29,13 @@ class _Worker(multiprocess.Process):
     def __init__(self, settings: Settings, seat: Seat, config: uvicorn.Config, sockets: list[socket.socket]) -> None:
         super().__init__(config, sockets)
         self._settings, self.seat = settings, seat
+        self._ticks = self._silent_checks = 0
+
+    def is_alive(self, timeout: float = 0) -> bool:
+        """uvicorn's own waits for an answer, and meanwhile the supervisor sees no signal and no other death."""
+        self._ticks, before = self.seat.board.ticks[self.seat.worker], self._ticks
+        self._silent_checks = self._silent_checks + 1 if self._ticks == before else 0
+        return self.process.is_alive() and self._silent_checks < HUNG_CHECKS
 
     def target(self, sockets: list[socket.socket] | None = None) -> None:
         configure_process(self._settings)
@@ -52,7 +60,7 @@ class _Supervisor(multiprocess.Multiprocess):
         self._settings, self._pipelines = settings, load_pipelines(settings.pipelines)
         shared = partial(multiprocessing.get_context("spawn").RawArray, "B")
         self._board = Board(settings.workers, counters_for(self._pipelines), shared)
-        config = uvicorn.Config("", workers=settings.workers, log_config=None, timeout_worker_healthcheck=HUNG_SECONDS)
+        config = uvicorn.Config("", workers=settings.workers, log_config=None)
         super().__init__(config, sockets)
 
     def new_worker(self, config: uvicorn.Config, sockets: list[socket.socket]) -> _Worker:
@@ -66,6 +74,13 @@ class _Supervisor(multiprocess.Multiprocess):
         super().terminate_all()
         for listener in self.sockets:  # Otherwise callers would queue here once no worker accepts.
             listener.close()
+
+    def join_all(self) -> None:
+        deadline = time.monotonic() + LAME_DUCK_SECONDS + DRAIN_SECONDS + 1
+        for worker in self.processes:
+            worker.process.join(max(deadline - time.monotonic(), 0))
+            worker.process.kill()
+            worker.process.join()
 
     def handle_hup(self) -> None:
         self.should_exit.set()

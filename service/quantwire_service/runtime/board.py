@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 WARMING, READY, DRAINING = range(3)
-_COLUMNS = ("held", "waiting", "compiles", "pids", "is_warm", "connections", "accepts")
+_COLUMNS = ("held", "waiting", "compiles", "pids", "is_warm", "connections", "accepts", "ticks")
 _WORD = 8
 
 
@@ -17,6 +17,8 @@ class Board:
     is_warm: memoryview
     connections: memoryview
     accepts: memoryview
+    ticks: memoryview
+    """It goes up for as long as the worker's event loop turns."""
 
     def __init__(self, workers: int = 1, counters: int = 0, allocate: Callable[[int], Any] = bytearray) -> None:
         """`allocate` gives zeroed memory, which must be shared if there are several workers."""

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, assert_never
 import numpy as np
 
 from quantwire_kernels.backends.cpu.machine import LANES, SLOT, Opcode
-from quantwire_kernels.backends.cpu.records import HEAD, RECORD, Place, Step
+from quantwire_kernels.backends.cpu.records import HEAD, RECORD, Kind, Place, Step
 from quantwire_kernels.backends.cpu.reductions import Reduction
+from quantwire_kernels.backends.cpu.summaries import STATE_FLOATS_PER_COLUMN
 from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, Access, Buffer, Grid, Instruction, Pass, Primitive, RowTerm
 from quantwire_kernels.sizes import MANY_ROWS
 from quantwire_protocol.dtypes import BITS, INTEGERS, LIMITS
@@ -30,6 +31,8 @@ STAGE_BYTES = 8 * LANES
 
 _WIDE_OPERANDS = {"float64", "float32"}
 _Fields = dict[str, Any]
+_SIGNS = "signs"
+_SUMMARY_COLUMNS = 768  # So that what is kept of them stays in the first-level cache.
 _HELD_ROWS: _Fields = {"place": Place.HELD}
 
 
@@ -38,7 +41,7 @@ def _at(buffer: Buffer, place: Place) -> _Fields:
 
 
 def _transfer(verb: str, dtype: str, where: _Fields) -> _Fields:
-    return {"opcode": Opcode[f"{verb}_{dtype}".upper()], "bits": BITS[dtype], **where}
+    return {"opcode": Opcode[f"{verb}_{dtype}".upper()], "bits": 1 if dtype == _SIGNS else BITS[dtype], **where}
 
 
 def _indexed(access: Access) -> _Fields:
@@ -58,7 +61,7 @@ class _Assembler:
         self._width = width
         self.records: list[_Fields] = []
         self.operand_buffers = 0
-        self._load = _transfer("load", source.dtype, _at(source, Place.MEMORY))
+        self._load = _transfer("load", source.dtype, _at(source, Place.SOURCE))
         self._run: list[_Fields] = []
 
     def add(self, instruction: Instruction) -> None:
@@ -66,8 +69,10 @@ class _Assembler:
         match primitive:
             case Primitive.ADD | Primitive.SUB | Primitive.MUL | Primitive.DIV:
                 self._arithmetic(instruction)
-            case Primitive.RINT:
-                self._run.append({"opcode": Opcode.RINT, "place": Place.NUMBER})
+            case Primitive.RINT | Primitive.FLOOR | Primitive.ONE_FOR_ZERO:
+                self._run.append({"opcode": Opcode[primitive.name], "place": Place.NUMBER})
+            case Primitive.PACK_SIGNS | Primitive.SUMMARIZE | Primitive.MERGE:
+                pass  # The first is a kind of store, and the others have kernels of their own.
             case Primitive.CAST:
                 if dtype != "float64":  # Every float32 is a float64 already.
                     self._run += [_transfer(verb, dtype, {"place": Place.STAGING}) for verb in ("store", "load")]
@@ -118,7 +123,11 @@ class _Assembler:
 
 def _tile_shape(pass_: Pass, grid: Grid) -> tuple[int, int]:
     """Several whole rows, or part of one. A reduction's rows and blocks are never cut."""
-    if grid.width <= WIDEST_SHARED_ROW:
+    if Primitive.SUMMARIZE in pass_.primitives:
+        return 1, min(grid.width, _SUMMARY_COLUMNS)
+    if Primitive.MERGE in pass_.primitives:
+        return grid.rows, min(grid.width, grid.block * max(1, _SUMMARY_COLUMNS // grid.block))
+    if grid.width <= WIDEST_SHARED_ROW and not (pass_.packs and grid.width % 8):
         is_elementwise = pass_.work == "float32" and not (pass_.primitives & (NORMS | BLOCK_REDUCTIONS) or pass_.bands)
         rows = (2 * TILE if is_elementwise else TILE) // grid.width
         # Tiles of whole vectors, or at least of whole cache lines, keep every store aligned.
@@ -139,7 +148,7 @@ def _padded(elements: int) -> int:
     return elements + -elements % LANES + LANES
 
 
-def _workspace(head: _Fields, held: int) -> _Fields:
+def _workspace(head: _Fields, held: int, gathered: int) -> _Fields:
     """Where each part of a thread's own memory starts, and how much there is."""
     sizes = {
         "staging": 3 * STAGE_BYTES,
@@ -147,6 +156,7 @@ def _workspace(head: _Fields, held: int) -> _Fields:
         "spare": 4 * SPARE,
         "held": 4 * held,
         "operands": 4 * head["piece"] * head["buffers"],
+        "gathered": 8 * gathered,
         "slots": SLOT.itemsize * head["records"],
         "laid_out": 8 * head["buffers"],
     }
@@ -158,6 +168,11 @@ class Encoded(NamedTuple):
     records: np.ndarray
     """The head, then the records."""
     workspace_bytes: int
+
+
+def _kind(pass_: Pass) -> Kind:
+    own = [Kind[each.name] for each in pass_.primitives & {Primitive.SUMMARIZE, Primitive.MERGE}]
+    return own[0] if own else Kind.FLOAT32 if pass_.work == "float32" else Kind.WIDE
 
 
 def scales_integers(pass_: Pass) -> bool:
@@ -172,9 +187,9 @@ def scales_integers(pass_: Pass) -> bool:
 
 def can_encode(pass_: Pass) -> bool:
     """What is left is rare, and goes through torch."""
-    if pass_.work == "float32" or scales_integers(pass_):
+    if pass_.work == "float32" or scales_integers(pass_) or _kind(pass_) is not Kind.WIDE:
         return True
-    if pass_.source.dtype != "float64" or not pass_.sink or not pass_.code or pass_.bands:
+    if pass_.source.dtype != "float64" or not pass_.sink or (not pass_.code and pass_.sink.dtype == "float64"):
         return False
     code = [instruction for instruction in pass_.code if instruction.primitive is not Primitive.FLAG_NAN]
     operands = {each.buffer.dtype for instruction in code for each in instruction.operands}
@@ -195,17 +210,17 @@ def _float32_records(pass_: Pass) -> tuple[list[_Fields], int]:
     for instruction in pass_.code:
         assembler.add(instruction)
     if pass_.sink:
-        assembler.store(pass_.sink.dtype, _at(pass_.sink, Place.MEMORY))
+        assembler.store(_SIGNS if pass_.packs else pass_.sink.dtype, _at(pass_.sink, Place.SINK))
     return assembler.records, assembler.operand_buffers
 
 
 def _wide_records(pass_: Pass) -> list[_Fields]:
     """The source, a record for each instruction and for each thing that a reduction stores, and the sink."""
     assert pass_.sink
-    sink = {**_at(pass_.sink, Place.MEMORY), "bits": BITS[pass_.sink.dtype]}
+    sink = {**_at(pass_.sink, Place.SINK), "bits": BITS[pass_.sink.dtype]}
     if scales_integers(pass_):
-        return [{**_at(pass_.source, Place.MEMORY), "opcode": Step.SCALE_INTEGERS}, sink]
-    records = [_at(pass_.source, Place.MEMORY)]
+        return [{**_at(pass_.source, Place.SOURCE), "opcode": Step.SCALE_INTEGERS}, sink]
+    records = [_at(pass_.source, Place.SOURCE)]
     for primitive, operands, number, dtype in pass_.code:
         own = [_indexed(each) | {"bits": BITS[each.buffer.dtype]} for each in operands]
         record = {"opcode": Step[primitive.name], "place": Place.NUMBER, "bits": 64, "number": number or 0}
@@ -219,13 +234,19 @@ def _wide_records(pass_: Pass) -> list[_Fields]:
 
 
 def encode(pass_: Pass) -> Encoded:
-    is_wide, grid = pass_.work != "float32", pass_.grid(MANY_ROWS)
-    records, buffers = (_wide_records(pass_), 0) if is_wide else _float32_records(pass_)
+    kind, grid, buffers = _kind(pass_), pass_.grid(MANY_ROWS), 0
+    if kind is Kind.FLOAT32:
+        records, buffers = _float32_records(pass_)
+    elif kind is Kind.WIDE:
+        records = _wide_records(pass_)
+    else:
+        results = [_at(each.buffer, Place.FIXED) | {"bits": BITS[each.buffer.dtype]} for each in pass_.code[0].operands]
+        records = [_transfer("load", pass_.source.dtype, _at(pass_.source, Place.SOURCE)), *results]
     tile_rows, tile_width = _tile_shape(pass_, grid)
     elements, block = tile_rows * tile_width, min(grid.block, grid.width)
     in_blocks = block < grid.width and any(each["place"] is Place.PER_BLOCK and "opcode" in each for each in records)
     head = {
-        "is_wide": is_wide,
+        "kind": kind,
         "band_rows": grid.bands.rows if grid.bands else 0,
         "tile_rows": tile_rows,
         "tile_width": tile_width,
@@ -234,13 +255,19 @@ def encode(pass_: Pass) -> Encoded:
         "buffers": buffers,
         "groups": _padded(tile_width if grid.bands else tile_rows * -(-tile_width // block)),
         "source_bits": BITS[pass_.source.dtype],
-        "sink_bits": BITS[pass_.sink.dtype] if pass_.sink else 0,
+        "sink_bits": 1 if pass_.packs else BITS[pass_.sink.dtype] if pass_.sink else 0,
+        "source_space": pass_.source.space,
+        "sink_space": (pass_.sink or pass_.source).space,
     }
     holds_rows = pass_.primitives & NORMS or any(each["place"] is Place.HELD for each in records)
     held = _padded(elements) if holds_rows else 0
-    if is_wide:
+    if kind is Kind.WIDE:
         held = 0 if scales_integers(pass_) or head["sink_bits"] == 64 else 2 * _padded(elements)
-    head |= _workspace(head, held)
+    elif kind is Kind.SUMMARIZE:
+        held = STATE_FLOATS_PER_COLUMN * _padded(tile_width)
+    elif kind is Kind.MERGE:
+        head["groups"] = 0
+    head |= _workspace(head, held, _padded(elements) if grid.pitch and tile_rows > 1 else 0)
     encoded = np.zeros(HEAD.itemsize + RECORD.itemsize * len(records), np.uint8)
     encoded[: HEAD.itemsize].view(HEAD)[0] = tuple(head.get(name, 0) for name in HEAD.names or ())
     for record, fields in zip(encoded[HEAD.itemsize :].view(RECORD), records, strict=True):

@@ -27,7 +27,7 @@ from quantwire_kernels.backends.cpu.simd import (
 from quantwire_kernels.backends.cpu.tiles import Workspace
 
 _HEAD_BYTES = HEAD.itemsize
-_LAUNCH = np.dtype([(name, np.int64) for name in ("rows", "width", "block", "band_period")])
+_LAUNCH = np.dtype([(name, np.int64) for name in ("rows", "width", "block", "band_period", "pitch")])
 _CALLER: Any = np.int64(0)
 """The first thread. As a literal, it would have `_work` compiled twice."""
 _LAUNCH_WORDS = _LAUNCH.itemsize // 8
@@ -41,14 +41,15 @@ STREAM_FROM_BYTES = 12 << 20
 
 def launch_words(grid: plan.Grid, addresses: list[int], numbers: Sequence[int]) -> Any:
     """All that changes from call to call."""
-    rows, width, block, bands = grid
-    return np.array([rows, width, block, bands.period if bands else 0, *addresses, *numbers[::-1]])
+    rows, width, block, bands, pitch = grid
+    return np.array([rows, width, block, bands.period if bands else 0, pitch, *addresses, *numbers[::-1]])
 
 
 @inlined
 def _size(head: Any, launch: Any, threads: int) -> None:
     rows, width, block, band_period = launch.rows, launch.width, launch.block, launch.band_period
     head.rows, head.width, head.block, head.band_period = rows, width, min(block, width), band_period
+    head.pitch = launch.pitch
     head.tile_rows, head.tile_width = min(head.tile_rows, rows), min(head.tile_width, width)
     head.band_rows = min(head.band_rows, band_period)
     height, period = (head.band_rows, band_period) if band_period else (head.tile_rows, rows)
@@ -57,7 +58,7 @@ def _size(head: Any, launch: Any, threads: int) -> None:
     head.tiles_per_share = max(1, share // (height * head.tile_width))
     head.prefetches = rows * width * head.source_bits // 8 >= PREFETCH_FROM_BYTES
     head.streams = rows * width * head.sink_bits // 8 >= STREAM_FROM_BYTES
-    head.odd_nibble = rows * width * head.sink_bits % 8
+    head.odd_nibble = head.sink_bits == 4 and rows * width % 2 == 1
 
 
 @njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)  # type: ignore[untyped-decorator]
@@ -76,7 +77,14 @@ def _work(encoded: int, words: int, word_count: int, mailbox: int, thread: int, 
     records = carray(pointer(encoded + _HEAD_BYTES, RECORD), head.records)
     spaces = carray(pointer(words + 8 * _LAUNCH_WORDS, np.int64), word_count - _LAUNCH_WORDS)
     base = (memory + _HEAD_BYTES + 63) & -64
-    workspace = Workspace(base + head.staging_at, base + head.spare_at, base + head.held_at, base + head.operands_at)
+    workspace = Workspace(
+        base + head.staging_at,
+        base + head.spare_at,
+        base + head.held_at,
+        base + head.operands_at,
+        base + head.gathered_at,
+        base,
+    )
     stats = carray(pointer(base + head.stats_at, np.float32), (2, head.groups))
     slots = carray(pointer(base + head.slots_at, SLOT), head.records)
     laid_out = carray(pointer(base + head.laid_out_at, np.int64), head.buffers)

@@ -14,11 +14,13 @@ from quantwire_kernels.backends.cpu.simd import (
     any_lane,
     compiled,
     convert,
+    floor,
     from_half,
     gather,
     inlined,
     lane_numbers,
     load,
+    packed,
     pointer,
     prefetch,
     rint,
@@ -26,6 +28,7 @@ from quantwire_kernels.backends.cpu.simd import (
     store,
     store_past_cache,
     to_half,
+    where,
 )
 
 LANES = 128
@@ -45,6 +48,8 @@ class Opcode(IntEnum):
     """Like RESCALE_BY_DIVIDING: finishes a norm, with the four numbers that its reduction has left."""
     RESCALE_BY_DIVIDING = auto()
     RINT = auto()
+    FLOOR = auto()
+    ONE_FOR_ZERO = auto()
     LOOKUP = auto()
     FLAG_NAN = auto()
     LOAD_FLOAT32 = auto()
@@ -75,6 +80,7 @@ class Opcode(IntEnum):
     STORE_UINT8 = auto()
     STORE_INT4 = auto()
     STORE_UINT4 = auto()
+    STORE_SIGNS = auto()
 
 
 SLOT = np.dtype([("opcode", np.int32), ("advance", np.int32), ("address", np.int64)], align=True)
@@ -149,6 +155,12 @@ def run(slots: Any, start: int, stop: int, elements: int, hints: Hints) -> None:
                 v = v * pointer(at, np.float32)[0] / pointer(at, np.float32)[3]
             elif opcode == Opcode.RINT:
                 v = rint(v)
+            elif opcode == Opcode.FLOOR:
+                v = floor(v)
+            elif opcode == Opcode.ONE_FOR_ZERO:
+                v = where(v == 0, 1, v)
+            elif opcode == Opcode.STORE_SIGNS:
+                store(at, packed((v > 0) & (lane_numbers(LANES) < elements - vector * LANES)))
             elif opcode == Opcode.LOOKUP:
                 v = gather(at, convert(v, np.int64))
             elif opcode == Opcode.FLAG_NAN:

@@ -10,6 +10,15 @@ from quantwire_kernels.plan import RowTerm
 _MAX_TERMS = 8
 
 
+class Kind(IntEnum):
+    """Which kernel runs a pass."""
+
+    FLOAT32 = auto()
+    WIDE = auto()
+    SUMMARIZE = auto()
+    MERGE = auto()
+
+
 class Step(IntEnum):
     """In a wide pass, a record's opcode."""
 
@@ -19,6 +28,7 @@ class Step(IntEnum):
     MUL = auto()
     DIV = auto()
     RINT = auto()
+    FLOOR = auto()
     FLAG_NAN = auto()
     CENTER = auto()
     RMS = auto()
@@ -29,8 +39,9 @@ class Step(IntEnum):
 class Place(IntEnum):
     """What a record's address is."""
 
-    MEMORY = auto()
-    """It moves along with the elements, as does HELD."""
+    SOURCE = auto()
+    """It moves along with the elements, as do SINK and HELD."""
+    SINK = auto()
     HELD = auto()
     STAGING = auto()
     SPARE = auto()
@@ -46,9 +57,9 @@ def _layout(integers: str, *others: Any) -> np.dtype[Any]:
 
 
 HEAD = _layout(
-    "is_wide band_rows tile_rows tile_width piece records buffers groups source_bits sink_bits "
-    "staging_at stats_at spare_at held_at operands_at slots_at laid_out_at workspace_bytes "
-    "rows width block band_period tiles tiles_per_share odd_nibble prefetches streams"
+    "kind band_rows tile_rows tile_width piece records buffers groups source_bits sink_bits source_space sink_space "
+    "staging_at stats_at spare_at held_at operands_at gathered_at slots_at laid_out_at workspace_bytes "
+    "rows width block band_period pitch tiles tiles_per_share odd_nibble prefetches streams"
 )
 """From `rows` on, the kernel fills it in for each call."""
 RECORD = _layout(

@@ -270,6 +270,19 @@ def any_lane(_: Any, mask: Any) -> Any:
     )
 
 
+@_intrinsic
+def packed(_: Any, mask: Any) -> Any:
+    """Eight lanes to a byte, the first in the top bit."""
+    result = Vector(types.uint8, mask.lanes // 8)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(
+            _shuffle(builder, args[0], args[0], [lane ^ 7 for lane in range(mask.lanes)]), result.llvm
+        )
+
+    return result(mask), emit
+
+
 def _lanewise(name: str) -> Any:
     def definition(_: Any, vector: Any) -> Any:
         return vector(vector), lambda context, builder, _, args: _call(
@@ -279,7 +292,7 @@ def _lanewise(name: str) -> Any:
     return _intrinsic(definition)
 
 
-rint, magnitude, root = _lanewise("rint"), _lanewise("fabs"), _lanewise("sqrt")
+rint, floor, magnitude, root = _lanewise("rint"), _lanewise("floor"), _lanewise("fabs"), _lanewise("sqrt")
 
 
 def _apply(builder: Any, name: str, vector: Vector, left: Any, right: Any) -> Any:
@@ -345,6 +358,7 @@ for _name, _operator in {
     "shl": operator.lshift,
     "shr": operator.rshift,
     "<": operator.lt,
+    ">": operator.gt,
     "==": operator.eq,
     "!=": operator.ne,
 }.items():

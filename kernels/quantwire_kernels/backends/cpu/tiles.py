@@ -37,6 +37,9 @@ class Workspace(NamedTuple):
     spare: int
     held: int
     operands: int
+    source: int
+    """Like the next, where the present tile starts. Before there is one, this is room to gather its rows in."""
+    sink: int
 
 
 @inlined
@@ -128,11 +131,12 @@ def run_piece(slots: Any, start: int, stop: int, elements: int, room: int, stagi
 
 
 @inlined
-def address_at(record: Any, spaces: Any, workspace: Any, first: int, done: int) -> int:
-    """Where a load or a store is, `done` elements into a tile that starts at element `first`."""
+def address_at(record: Any, workspace: Any, done: int) -> int:
+    """Where a load or a store is, `done` elements into the tile."""
     if record.place == Place.HELD:
         return workspace.held + 4 * done  # type: ignore[no-any-return]
-    return spaces[record.space] + ((first + done) * record.bits >> 3)  # type: ignore[no-any-return]
+    start = workspace.source if record.place == Place.SOURCE else workspace.sink
+    return start + (done * record.bits >> 3)  # type: ignore[no-any-return]
 
 
 @inlined
@@ -145,7 +149,7 @@ def _stream(
     head: Any, records: Any, slots: Any, start: int, stop: int, spaces: Any, workspace: Any, tile: Any, laid_out: Any
 ) -> None:
     """Runs one run of opcodes over a tile, in pieces short enough for the operand buffers."""
-    elements, first = tile.rows * tile.width, tile.row * head.width + tile.column
+    elements = tile.rows * tile.width
     done = 0
     while done < elements:
         count = min(head.piece - LANES, elements - done)
@@ -153,9 +157,9 @@ def _stream(
         for index in range(start, stop):
             record, slot = records[index], slots[index]
             slot.opcode, slot.advance = record.opcode, 0
-            if record.place == Place.MEMORY or record.place == Place.HELD:
+            if record.place == Place.SOURCE or record.place == Place.SINK or record.place == Place.HELD:
                 slot.address, slot.advance = (
-                    address_at(record, spaces, workspace, first, done),
+                    address_at(record, workspace, done),
                     record.bits * (LANES // 8),
                 )
             elif record.place == Place.STAGING:
@@ -170,10 +174,10 @@ def _stream(
                 target = workspace.operands + 4 * head.piece * record.buffer
                 _bind_operand(record, slot, spaces[record.space], target, piece, head.block, laid_out)
         # The first run prefetches its own input; after a reduction, the last run prefetches the next tile.
-        is_last = records[stop - 1].place == Place.MEMORY
+        is_last = records[stop - 1].place == Place.SINK
         hints = Hints(
-            address_at(records[0], spaces, workspace, first, done + (elements if start else _PREFETCH_ELEMENTS)),
-            records[0].bits * (LANES // 8) if head.prefetches and (is_last or not start) else 0,
+            address_at(records[0], workspace, done + (elements if start else _PREFETCH_ELEMENTS)),
+            records[0].bits * (LANES // 8) if head.prefetches and not head.pitch and (is_last or not start) else 0,
             head.streams != 0 and is_last and slots[stop - 1].address % 64 == 0,
         )
         run_piece(slots, start, stop, count, tile.room - done, workspace.staging, hints)
@@ -209,7 +213,7 @@ def _normalize(load: Any, rows: int, spaces: Any, workspace: Any, tile: Any, sta
 @compiled
 def _reduce(head: Any, records: Any, start: int, spaces: Any, workspace: Any, tile: Any, stats: Any) -> None:
     load = records[start]
-    rows = address_at(load, spaces, workspace, tile.row * head.width + tile.column, 0)
+    rows = address_at(load, workspace, 0)
     first, per_row, results = 0, 1, load.segment_length - 1
     if load.reduction == Reduction.COLUMN_BOUNDS:
         columns.include(stats, rows, tile.rows, tile.width)

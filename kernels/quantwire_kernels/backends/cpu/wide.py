@@ -11,6 +11,7 @@ from quantwire_kernels.backends.cpu.simd import (
     bits_as,
     compiled,
     convert,
+    floor,
     fold_max,
     fold_sum,
     inlined,
@@ -80,6 +81,8 @@ def _arithmetic(record: Any, source: int, target: int, count: int, operands: int
             values = values * by
         elif record.opcode == Step.DIV:
             values = values / by
+        elif record.opcode == Step.FLOOR:
+            values = floor(values)
         else:
             values = rint(values)
         _store(target + 8 * at, count - at, values)
@@ -228,9 +231,7 @@ def _scale_integers(bits: int, source: int, target: int, count: int, scale: int,
 @compiled
 def run_tile(head: Any, records: Any, slots: Any, spaces: Any, workspace: Any, tile: Tile) -> None:
     """The first record is the source, and the last is the sink."""
-    first, count, last = tile.row * head.width + tile.column, tile.rows * tile.width, records[head.records - 1]
-    source = spaces[records[0].space] + (first * head.source_bits >> 3)
-    sink = spaces[last.space] + (first * last.bits >> 3)
+    source, sink, count, last = workspace.source, workspace.sink, tile.rows * tile.width, records[head.records - 1]
     if records[0].opcode == Step.SCALE_INTEGERS:
         _scale_integers(last.bits, source, sink, count, spaces[len(spaces) - 1], spaces[len(spaces) - 2])
         return

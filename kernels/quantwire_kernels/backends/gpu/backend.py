@@ -93,8 +93,9 @@ class TritonKernel(DeviceKernel):
     def nanoseconds(self, grid: Grid) -> int:
         return MAY_BLOCK_NANOSECONDS if self._backend.is_interpreted else _LAUNCH_NANOSECONDS + grid.rows * grid.width
 
-    def grain(self, grid: Grid) -> int:
-        return self._coverage(grid).stretch.elements
+    def grain(self, grid: Grid) -> int | None:
+        """Pieces are cut by elements, so the source and the sink must have as many."""
+        return None if grid.pitch or self._specialisation.variant.packs else self._coverage(grid).stretch.elements
 
     def overruns(self, grid: Grid) -> set[int]:
         return {buffer.space for buffer in self._specialisation.buffers if self._coverage(grid).overruns}

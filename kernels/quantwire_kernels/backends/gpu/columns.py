@@ -16,13 +16,13 @@ from quantwire_kernels.backends.gpu.memory import (
     word,
 )
 
-_GREATEST_KEY = tl.constexpr(0x7FFFFFFF)
+GREATEST_KEY = tl.constexpr(0x7FFFFFFF)
 
 
 @triton.jit
-def _keys(bits: tl.tensor) -> tl.tensor:
+def keys(bits: tl.tensor) -> tl.tensor:
     """Integers that order as the floats do, with NaN beyond the infinity of its sign. Its own inverse."""
-    return bits ^ ((bits >> 31) & _GREATEST_KEY)
+    return bits ^ ((bits >> 31) & GREATEST_KEY)
 
 
 @triton.jit
@@ -34,14 +34,14 @@ def column_bounds(program: tl.tensor, launch: Launch, V: tl.constexpr, PAIRS: tl
     top = period_start + band % per_period * height
     bottom = tl.minimum(top + height, period_start + period)
     block = tl.zeros([1, 1, 1], tl.int64)
-    lows = tl.full([V.rows, 1, V.columns], _GREATEST_KEY, tl.int32)
+    lows = tl.full([V.rows, 1, V.columns], GREATEST_KEY, tl.int32)
     highs = ~lows
     while top < bottom:
         rows = tl.minimum(top + tl.arange(0, V.rows)[:, None, None], bottom - 1)  # The last row may repeat.
-        keys = _keys(as_bits(load_source(launch, tile_at(launch, rows, block, start, V), V, "")))
-        lows, highs = tl.minimum(lows, keys), tl.maximum(highs, keys)
+        ordered = keys(as_bits(load_source(launch, tile_at(launch, rows, block, start, V), V, "")))
+        lows, highs = tl.minimum(lows, ordered), tl.maximum(highs, ordered)
         top += V.rows
-    low, high = as_float(_keys(tl.min(lows, 0))), as_float(_keys(tl.max(highs, 0)))
+    low, high = as_float(keys(tl.min(lows, 0))), as_float(keys(tl.max(highs, 0)))
     spoiled = (low != low) | (high != high)
     width, column = word(launch, WIDTH) * V.align, start + tl.arange(0, V.columns)[None, :]
     at = pointer(launch, PAIRS.address, PAIRS.format) + 2 * (band * width + column)

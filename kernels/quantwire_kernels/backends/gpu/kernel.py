@@ -25,6 +25,7 @@ from quantwire_kernels.backends.gpu.memory import (
     origin_of,
     pointer,
     store_operand,
+    store_signs,
     store_sink,
     tile_at,
     word,
@@ -40,6 +41,7 @@ from quantwire_kernels.backends.gpu.statistics import (
     norm_factor,
     safe_scale,
 )
+from quantwire_kernels.backends.gpu.summaries import summarize
 
 
 class Norm(NamedTuple):
@@ -148,6 +150,13 @@ def _apply(
             fitted = _finish_blocks(extent, fitted, launch, tile, CODE)
     elif CODE.primitive == "rint":
         values = rint(values)
+    elif CODE.primitive == "floor":
+        nearest = rint(values)
+        values = tl.where(nearest > values, nearest - 1, nearest)
+    elif CODE.primitive == "one_for_zero":
+        values = tl.where(values == 0, 1.0, values)
+    elif CODE.primitive == "pack_signs":
+        tl.static_assert(V.packs)  # The store does it.
     elif CODE.primitive == "cast":
         values = widen(narrow(values, CODE.format), CODE.format)
     elif CODE.primitive == "lookup":
@@ -224,7 +233,9 @@ def _block_width(launch: Launch, V: tl.constexpr) -> tl.tensor:
 def _emit(norm: Norm, fitted: Fitted, launch: Launch, origin: Origin, start: tl.tensor, V: tl.constexpr) -> None:
     tile = tile_at(launch, origin.row, origin.block, start, V)
     values = _evaluate(norm, fitted, launch, tile, V, V.code_length)
-    if V.has_sink:
+    if V.packs:
+        store_signs(values, launch, tile, V)
+    elif V.has_sink:
         store_sink(values, launch, tile, V)
 
 
@@ -246,7 +257,9 @@ def _along_rows(origin: Origin, launch: Launch, V: tl.constexpr) -> None:
 @triton.jit
 def fused(addresses, words, first_program, V: tl.constexpr) -> None:  # type: ignore[no-untyped-def]
     launch, program = Launch(addresses, words), tl.program_id(0) + first_program
-    if V.banded:
+    if V.summarizes:
+        summarize(program, launch, V, V.code[0].first)
+    elif V.banded:
         column_bounds(program, launch, V, V.code[0].first)
     else:
         _along_rows(origin_of(program, launch, V), launch, V)

@@ -23,9 +23,10 @@ class Head(NamedTuple):
     flat_width: int
     band_rows: int
     band_period: int
+    pitch: int
 
 
-ROWS, WIDTH, BLOCK, BLOCK_TILES, CHUNKS, FLAT_WIDTH, BAND_ROWS, BAND_PERIOD = map(
+ROWS, WIDTH, BLOCK, BLOCK_TILES, CHUNKS, FLAT_WIDTH, BAND_ROWS, BAND_PERIOD, PITCH = map(
     tl.constexpr, range(len(Head._fields))
 )
 SOURCE, SINK = tl.constexpr(0), tl.constexpr(1)
@@ -105,7 +106,7 @@ def _span(tile: Tile, base: tl.tensor, V: tl.constexpr, PACK: tl.constexpr) -> t
 
 @triton.jit
 def load_source(launch: Launch, tile: Tile, V: tl.constexpr, HINT: tl.constexpr) -> tl.tensor:
-    offsets, mask = _span(tile, tile.row * word(launch, WIDTH) * V.align, V, 1 + V.source.is_packed)
+    offsets, mask = _span(tile, tile.row * word(launch, PITCH) * V.align, V, 1 + V.source.is_packed)
     at = pointer(launch, SOURCE, V.source) + offsets
     stored = tl.load(at, mask & (tile.row < word(launch, ROWS)), 0.0, eviction_policy=HINT)
     if V.source.is_packed:
@@ -123,6 +124,17 @@ def store_sink(values: tl.tensor, launch: Launch, tile: Tile, V: tl.constexpr) -
         stored = low | high << 4
     offsets, mask = _span(tile, tile.row * word(launch, WIDTH) * V.align, V, 1 + V.sink.is_packed)
     tl.store(pointer(launch, SINK, V.sink) + offsets, stored, mask & (tile.row < word(launch, ROWS)))
+
+
+@triton.jit
+def store_signs(values: tl.tensor, launch: Launch, tile: Tile, V: tl.constexpr) -> None:
+    bits = tl.reshape(((values > 0) & tile.live).to(tl.int32), [V.rows, V.blocks, V.columns // 8, 8])
+    stored = tl.sum(bits << (7 - tl.arange(0, 8)), 3).to(tl.uint8)
+    byte = tl.arange(0, V.columns // 8)[None, None, :]
+    offsets = tile.row * ((word(launch, WIDTH) * V.align + 7) >> 3) + (tile.column >> 3) + byte
+    tl.store(
+        pointer(launch, SINK, V.sink) + offsets, stored, (byte * 8 < tile.length) & (tile.row < word(launch, ROWS))
+    )
 
 
 @triton.jit

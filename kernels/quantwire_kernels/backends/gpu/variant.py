@@ -21,7 +21,7 @@ from quantwire_kernels.plan import (
     Primitive,
     next_power_of_two,
 )
-from quantwire_kernels.sizes import MANY_ROWS
+from quantwire_kernels.sizes import MANY_ROWS, size_at
 from quantwire_protocol.dtypes import BITS
 
 _FLAT_MULTIPLE = 16
@@ -102,6 +102,8 @@ class Variant:
     """The GPU's compute capability, or 0 in the interpreter."""
 
     code_length = property(lambda self: len(self.code))
+    packs = property(lambda self: any(each.primitive == Primitive.PACK_SIGNS for each in self.code))
+    summarizes = property(lambda self: any(each.primitive == Primitive.SUMMARIZE for each in self.code))
     has_sink = property(lambda self: self.sink is not None)
 
 
@@ -143,7 +145,10 @@ def _fits_extents(pass_: Pass) -> bool:
 
 def choose_tiling(pass_: Pass) -> Tiling:
     grid = pass_.grid(MANY_ROWS)
-    columns, blocks = max(next_power_of_two(grid.block), 2), next_power_of_two(-(-grid.width // grid.block))
+    columns, blocks = (
+        max(next_power_of_two(grid.block), 8 if pass_.packs else 2),
+        next_power_of_two(-(-grid.width // grid.block)),
+    )
     if pass_.primitives & NORMS and columns <= TILE_WIDTH:
         rows = max(1, 1024 // (blocks * columns))
         return Tiling(rows, blocks, columns, _warps(rows * blocks * columns))
@@ -158,6 +163,8 @@ def choose_tiling(pass_: Pass) -> Tiling:
     if pass_.flat:
         return Tiling(1, 1, 2048, 4)
     columns = min(columns, 256)
+    if Primitive.SUMMARIZE in pass_.primitives:  # It keeps much for each element.
+        return Tiling(1024 // columns, 1, columns, 4)
     blocks = min(blocks, 256 // columns)
     return Tiling(2048 // (blocks * columns), blocks, columns, 4)
 
@@ -219,7 +226,10 @@ def specialise(pass_: Pass, capability: int, tiling: Tiling | None = None) -> Sp
     tiling = tiling or choose_tiling(pass_)
     blocked = pass_.block != pass_.width or (pass_.flat and Primitive.EXTENT in pass_.primitives)
     width, block = _width_and_block(pass_.grid(MANY_ROWS), flat=pass_.flat, blocked=blocked)
-    align = 1 if _fits_extents(pass_) else gcd(width, block, _FLAT_MULTIPLE, tiling.columns)
+    pitches = size_at(pass_.pitch, 2), size_at(pass_.pitch, 3)  # What divides both divides it at any row count.
+    align = 1 if _fits_extents(pass_) else gcd(width, block, _FLAT_MULTIPLE, tiling.columns, *pitches)
+    if Primitive.SUMMARIZE in pass_.primitives and align < _FLAT_MULTIPLE:  # Its pitch may follow the row count.
+        align = 1
     arguments = _Arguments(pass_, align, capability)
     code = tuple(arguments.instruction(each, index == 0 and not pass_.flat) for index, each in enumerate(pass_.code))
     variant = Variant(
@@ -249,6 +259,7 @@ def coverage(variant: Variant, grid: Grid) -> Coverage:
         flat_width=grid.width,
         band_rows=bands.rows if bands else 0,
         band_period=bands.period if bands else 0,
+        pitch=(grid.pitch or width) // variant.align,
     )
     across = head.block_tiles * head.chunks
     stretch = Stretch(across, variant.rows * grid.width)

@@ -11,9 +11,10 @@ def _chain(op: ops.Chain, x: Traced) -> None:
     steps = _with_chain_dtypes(op)
     for index, step in enumerate(steps):
         x.builder.place, x.builder.prefix = f"step {index} ({step.op}): ", f"steps.{index}."
+        x.builder.is_last_step = index == len(steps) - 1
         try:
             lower_step(step, x)
-            if x.builder.outputs and index < len(steps) - 1:
+            if x.builder.outputs and not x.builder.is_last_step:
                 further = ", ".join(output.name for output in x.builder.outputs)
                 raise ArgumentError(f"it also returns {further}, which only the last step may")
         except ArgumentError as error:

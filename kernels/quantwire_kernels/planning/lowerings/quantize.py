@@ -60,7 +60,7 @@ def _zero_point(op: ops.Linear, x: Traced, dtype: str) -> Operand | Number | Non
         way_out = ', or x_dtype="uint4" or "int4" if x holds packed 4-bit codes' if may_be_packed else ""
         raise ArgumentError(f"zero_point is {tensor.dtype}, which conflicts with {dtype}; expected the same{way_out}")
     if tensor.dtype != dtype or dtype in MINIFLOATS:
-        x.builder.require(tensor, arguments.require_zero_point, dtype)
+        x.builder.require(partial(arguments.require_zero_point, f"{x.builder.place}zero_point", dtype=dtype), tensor)
     operand = arguments.linear("zero_point", tensor, op, x)
     return None if dtype in MINIFLOATS else operand
 
@@ -72,7 +72,7 @@ def _quantize_linear(op: ops.QuantizeLinear, x: Traced) -> None:
     dtype = op.dtype or (implied if implied in QUANTIZED else "int8")
     scale: Operand | Number
     if tensor := _scale_tensor(op, x):
-        x.builder.require(tensor, arguments.require_divisor, x.work)
+        x.builder.require(partial(arguments.require_divisor, f"{x.builder.place}scale", work=x.work), tensor)
         scale = arguments.linear("scale", tensor, op, x)
     else:
         scale = numbers.divisor("scale", op.scale, x)

@@ -1,4 +1,4 @@
-"""The ops that multiply or divide."""
+"""The ops that cast, multiply or divide."""
 
 from quantwire_kernels.plan import Number, Primitive
 from quantwire_kernels.planning import arguments, numbers
@@ -56,6 +56,11 @@ def _per_channel_scale(op: ops.PerChannelScale, x: Traced) -> None:
     scales = arguments.require_floats("scales", op.scales, x)
     x.apply(Primitive.MUL, arguments.along_axis("scales", scales, arguments.resolve_axis("axis", op.axis, x), x))
     x.cast(dtype)
+
+
+@lower.register
+def _cast(op: ops.Cast, x: Traced) -> None:
+    x.cast(begin_floats(op, op.out_dtype, x))
 
 
 @lower.register

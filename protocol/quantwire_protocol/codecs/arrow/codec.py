@@ -59,7 +59,7 @@ def decode(request: Request) -> Decoding:
     copies = null_rows or used.x.permutation
 
     def encoding_bytes(spec: Spec) -> int:
-        rows = spec.shape[0] + -(-null_rows // len(batches))
+        rows = prod(spec.shape[:1]) + -(-null_rows // len(batches))
         offsets = 16 * prod(size or 1 for size in spec.shape[1:-1]) * (len(spec.shape) > 1)
         return rows * (offsets + (2 * byte_size(spec.dtype, prod(spec.shape[1:])) if copies else 0))
 

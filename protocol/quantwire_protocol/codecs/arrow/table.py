@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from quantwire_protocol.codecs.arrow import columns, notes
+from quantwire_protocol.merging import Summary, summing
 from quantwire_protocol.ops import output_name
 from quantwire_protocol.tensor import MAIN_OUTPUT, Tensor, Tensors
 
@@ -19,6 +20,17 @@ class Rows(NamedTuple):
     tensors: Tensors
     """Of the rows in which x is not null."""
     present: columns.Mask
+
+    @property
+    def count_present(self) -> int:
+        return self.tensors["x"].shape[0]
+
+
+def _one_row(tensor: Tensor) -> pa.Array:
+    values = pa.array(tensor.to_numpy().ravel())
+    if not tensor.shape:
+        return values
+    return pa.Array.from_buffers(pa.list_(values.type, len(values)), 1, [None], children=[values])
 
 
 def _batches(table: pa.Table, batch_bytes: int | None) -> Generator[int, None, list[pa.RecordBatch]]:
@@ -65,7 +77,12 @@ class TensorColumns:
         ]
 
     def write(self, table: pa.Table, batches: list[Rows], results: Sequence[Tensors]) -> pa.Table:
-        """`y` replaces x's column, and other outputs are added."""
+        """`y` replaces x's column, and other outputs are added. Outputs that sum up the rows are one row, alone."""
+        if combines := summing(results[0]):
+            summary = Summary(combines)
+            for rows, outputs in zip(batches, results, strict=True):
+                summary.add(rows.count_present, outputs)
+            return pa.table({name: _one_row(tensor) for name, tensor in summary.result().items()})
         written = []
         for output in results[0]:
             name = output_name(self.x.field.name, output, table.column_names)

@@ -79,7 +79,7 @@ def test_the_tensors_of_a_call_go_up_in_one_copy_and_come_down_in_one(server, ro
 
 def test_batches_and_pipelines_too(server):
     items = [{"x": values("float32", (rows, 384))} for rows in range(1, 8)]
-    assert counts_of(server, lambda: server.client.batch("embed_int8", items)) == [1, len(items), 1, 1]
+    assert counts_of(server, lambda: server.client.batch("embed_int8", items)) == [1, 1, 1, 1]
     with pytest.raises(ArgumentError, match="batch item 1: x holds NaN"):
         server.client.batch("quantize_linear", [items[0], {"x": np.float32([np.nan])}], scale=1)
 

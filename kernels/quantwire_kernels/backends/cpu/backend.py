@@ -76,10 +76,8 @@ _NUMBERS: dict[str, Callable[[Binding], Sequence[int]]] = {"float32": attrgetter
 class _VectorKernel(Kernel):
     def __init__(self, pass_: Pass, backend: "CpuBackend") -> None:
         self._records, self._workspace_bytes = encoding.encode(pass_)
-        self._effort, self._backend = (
-            (1 + len(pass_.code) // 2) * (3 if pass_.work == "float64" or pass_.bands else 1),
-            backend,
-        )
+        self._backend = backend
+        self._effort = (1 + len(pass_.code) // 2) * (3 if pass_.work == "float64" or pass_.bands else 1)
         self._numbers = _NUMBERS.get(pass_.work) or partial(_scale_and_bias, pass_)
 
     def working_bytes(self, grid: Grid) -> int:

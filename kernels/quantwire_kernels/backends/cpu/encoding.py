@@ -1,38 +1,25 @@
-"""A pass as the records that the kernel reads, with its tile sizes and its workspace laid out.
+"""A pass as the records that the kernel reads.
 
 The records form segments, each of which starts with a load. A segment is either a run of opcodes that ends in a
 store, or a reduction of the rows that the load points to, followed by a record for each thing that it stores.
 """
 
-from itertools import accumulate
-from math import gcd
 from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 
-from quantwire_kernels.backends.cpu.machine import LANES, SLOT, Opcode
+from quantwire_kernels.backends.cpu.layout import PIECE, TILE, WIDEST_SHARED_ROW, padded, tile_shape, workspace
+from quantwire_kernels.backends.cpu.machine import Opcode
 from quantwire_kernels.backends.cpu.records import HEAD, RECORD, Kind, Place, Step
 from quantwire_kernels.backends.cpu.reductions import Reduction
 from quantwire_kernels.backends.cpu.summaries import STATE_FLOATS_PER_COLUMN
-from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, Access, Buffer, Grid, Instruction, Pass, Primitive, RowTerm
+from quantwire_kernels.plan import BLOCK_REDUCTIONS, NORMS, Access, Buffer, Instruction, Pass, Primitive, RowTerm
 from quantwire_kernels.sizes import MANY_ROWS
 from quantwire_protocol.dtypes import BITS, INTEGERS, LIMITS
-
-TILE = 2048
-"""Elements worked on together: with its operands, a tile stays in the first-level cache."""
-WIDEST_SHARED_ROW = TILE // 2
-"""A wider row has a tile to itself."""
-PIECE = 16384
-"""The longest stretch for which operands are laid out at once."""
-SPARE = 2 * TILE + 256
-"""Room for a copy of a tile of short rows."""
-STAGE_BYTES = 8 * LANES
-
 
 _WIDE_OPERANDS = {"float64", "float32"}
 _Fields = dict[str, Any]
 _SIGNS = "signs"
-_SUMMARY_COLUMNS = 768  # So that what is kept of them stays in the first-level cache.
 _HELD_ROWS: _Fields = {"place": Place.HELD}
 
 
@@ -121,49 +108,6 @@ class _Assembler:
         self.records += [{**load, "segment_length": 1 + len(rest)}, *rest]
 
 
-def _tile_shape(pass_: Pass, grid: Grid) -> tuple[int, int]:
-    """Several whole rows, or part of one. A reduction's rows and blocks are never cut."""
-    if Primitive.SUMMARIZE in pass_.primitives:
-        return 1, min(grid.width, _SUMMARY_COLUMNS)
-    if Primitive.MERGE in pass_.primitives:
-        return grid.rows, min(grid.width, grid.block * max(1, _SUMMARY_COLUMNS // grid.block))
-    if grid.width <= WIDEST_SHARED_ROW and not (pass_.packs and grid.width % 8):
-        is_elementwise = pass_.work == "float32" and not (pass_.primitives & (NORMS | BLOCK_REDUCTIONS) or pass_.bands)
-        rows = (2 * TILE if is_elementwise else TILE) // grid.width
-        # Tiles of whole vectors, or at least of whole cache lines, keep every store aligned.
-        multiple = next(
-            each for each in (LANES // gcd(grid.width, LANES), 16 // gcd(grid.width, 16), 1) if each <= rows
-        )
-        return min(rows - rows % multiple, grid.rows), grid.width
-    if pass_.primitives & NORMS:
-        return 1, grid.width
-    if pass_.primitives & BLOCK_REDUCTIONS:
-        return 1, min(grid.width, grid.block * max(1, 2 * TILE // grid.block))
-    if pass_.work == "float64":
-        return 1, min(grid.width, TILE)
-    return 1, min(grid.width, PIECE // 2 if pass_.bands else PIECE)
-
-
-def _padded(elements: int) -> int:
-    return elements + -elements % LANES + LANES
-
-
-def _workspace(head: _Fields, held: int, gathered: int) -> _Fields:
-    """Where each part of a thread's own memory starts, and how much there is."""
-    sizes = {
-        "staging": 3 * STAGE_BYTES,
-        "stats": 2 * 4 * head["groups"],
-        "spare": 4 * SPARE,
-        "held": 4 * held,
-        "operands": 4 * head["piece"] * head["buffers"],
-        "gathered": 8 * gathered,
-        "slots": SLOT.itemsize * head["records"],
-        "laid_out": 8 * head["buffers"],
-    }
-    *starts, total = accumulate(sizes.values(), initial=0)
-    return {f"{name}_at": start for name, start in zip(sizes, starts, strict=True)} | {"workspace_bytes": total}
-
-
 class Encoded(NamedTuple):
     records: np.ndarray
     """The head, then the records."""
@@ -242,7 +186,7 @@ def encode(pass_: Pass) -> Encoded:
     else:
         results = [_at(each.buffer, Place.FIXED) | {"bits": BITS[each.buffer.dtype]} for each in pass_.code[0].operands]
         records = [_transfer("load", pass_.source.dtype, _at(pass_.source, Place.SOURCE)), *results]
-    tile_rows, tile_width = _tile_shape(pass_, grid)
+    tile_rows, tile_width = tile_shape(pass_, grid)
     elements, block = tile_rows * tile_width, min(grid.block, grid.width)
     in_blocks = block < grid.width and any(each["place"] is Place.PER_BLOCK and "opcode" in each for each in records)
     head = {
@@ -250,24 +194,24 @@ def encode(pass_: Pass) -> Encoded:
         "band_rows": grid.bands.rows if grid.bands else 0,
         "tile_rows": tile_rows,
         "tile_width": tile_width,
-        "piece": _padded(min(elements, 2 * TILE if in_blocks else PIECE)),
+        "piece": padded(min(elements, 2 * TILE if in_blocks else PIECE)),
         "records": len(records),
         "buffers": buffers,
-        "groups": _padded(tile_width if grid.bands else tile_rows * -(-tile_width // block)),
+        "groups": padded(tile_width if grid.bands else tile_rows * -(-tile_width // block)),
         "source_bits": BITS[pass_.source.dtype],
         "sink_bits": 1 if pass_.packs else BITS[pass_.sink.dtype] if pass_.sink else 0,
         "source_space": pass_.source.space,
         "sink_space": (pass_.sink or pass_.source).space,
     }
     holds_rows = pass_.primitives & NORMS or any(each["place"] is Place.HELD for each in records)
-    held = _padded(elements) if holds_rows else 0
+    held = padded(elements) if holds_rows else 0
     if kind is Kind.WIDE:
-        held = 0 if scales_integers(pass_) or head["sink_bits"] == 64 else 2 * _padded(elements)
+        held = 0 if scales_integers(pass_) or head["sink_bits"] == 64 else 2 * padded(elements)
     elif kind is Kind.SUMMARIZE:
-        held = STATE_FLOATS_PER_COLUMN * _padded(tile_width)
+        held = STATE_FLOATS_PER_COLUMN * padded(tile_width)
     elif kind is Kind.MERGE:
         head["groups"] = 0
-    head |= _workspace(head, held, _padded(elements) if grid.pitch and tile_rows > 1 else 0)
+    head |= workspace(head, held, padded(elements) if grid.pitch and tile_rows > 1 else 0)
     encoded = np.zeros(HEAD.itemsize + RECORD.itemsize * len(records), np.uint8)
     encoded[: HEAD.itemsize].view(HEAD)[0] = tuple(head.get(name, 0) for name in HEAD.names or ())
     for record, fields in zip(encoded[HEAD.itemsize :].view(RECORD), records, strict=True):

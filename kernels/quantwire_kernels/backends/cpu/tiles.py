@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantwire_kernels.backends.cpu import columns, encoding, machine, reductions, short_rows
-from quantwire_kernels.backends.cpu.encoding import STAGE_BYTES
+from quantwire_kernels.backends.cpu import columns, layout, machine, reductions, short_rows
+from quantwire_kernels.backends.cpu.layout import STAGE_BYTES
 from quantwire_kernels.backends.cpu.machine import LANES, Hints
 from quantwire_kernels.backends.cpu.records import Place
 from quantwire_kernels.backends.cpu.reductions import SHORT, Reduction
@@ -101,12 +101,12 @@ def _bind_operand(record: Any, slot: Any, values: int, target: int, tile: Any, b
             slot.opcode, slot.address, slot.advance = record.number_opcode, here + 4 * index, 0
             return
         # A copy is aligned, but repays itself only if the next tile can use it too.
-        if record.place == Place.PER_ELEMENT and tile.width % LANES == 0 and (here % 64 == 0 or block > encoding.PIECE):
+        if record.place == Place.PER_ELEMENT and tile.width % LANES == 0 and (here % 64 == 0 or block > layout.PIECE):
             slot.address, slot.advance = here + 4 * tile.column, 4 * LANES
             return
     slot.address, slot.advance = target, 4 * LANES
     # An operand that is the same for every row is laid out once.
-    key = tile.column * encoding.TILE + tile.rows
+    key = tile.column * layout.TILE + tile.rows
     if record.term_count or laid_out[record.buffer] != key:
         _spread(record, values, target, tile, block)
         laid_out[record.buffer] = key
@@ -206,7 +206,7 @@ def _normalize(load: Any, rows: int, spaces: Any, workspace: Any, tile: Any, sta
         # In place, each row's first load would wait for the masked store that ends the row before.
         copy_bytes(workspace.spare, rows, 4 * tile.rows * tile.width)
         rows = workspace.spare
-    numbers = workspace.spare if tile.width > encoding.WIDEST_SHARED_ROW else 0
+    numbers = workspace.spare if tile.width > layout.WIDEST_SHARED_ROW else 0
     reductions.normalize(kind, rows, workspace.held, tile.rows, tile.width, epsilon, stats, numbers)
 
 
@@ -221,7 +221,7 @@ def _reduce(head: Any, records: Any, start: int, spaces: Any, workspace: Any, ti
     if load.reduction == Reduction.FIT or load.reduction == Reduction.EXTENT:
         first, per_row = tile.column // head.block, (tile.width + head.block - 1) // head.block
         symmetric, count = results == 1, tile.rows * per_row
-        if head.block < SHORT // 2 and tile.width % head.block == 0 and count * head.block <= 2 * encoding.TILE:
+        if head.block < SHORT // 2 and tile.width % head.block == 0 and count * head.block <= 2 * layout.TILE:
             short_rows.extents(rows, workspace.spare, count, head.block, symmetric, stats)
         else:
             reductions.extents(rows, tile.rows, tile.width, head.block, symmetric, stats.view(np.uint32))

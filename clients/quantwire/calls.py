@@ -36,6 +36,8 @@ def _plain_value(op: str, name: str, value: Any) -> Any:
         # As in ONNX, the type of a scalar such as np.uint8(128) has a meaning.
         is_tensor = name == "x" or (op in OPS and name in OPS[op].tensor_arguments and value.itemsize < 4)
         return np.asarray(value) if is_tensor else value.item()
+    if hasattr(value, "as_py"):  # A cell of a pyarrow table.
+        return value.as_py()
     if isinstance(value, np.dtype | type) or type(value).__name__ == "dtype":
         return arrays.dtype_name(np.dtype(value) if isinstance(value, type) else value)
     if name == "steps" and isinstance(value, list | tuple):

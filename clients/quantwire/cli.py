@@ -5,7 +5,6 @@ import re
 import signal
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +33,12 @@ ApiKey = Annotated[str | None, typer.Option(envvar="QUANTWIRE_API_KEY", help="It
 Pipelines = Annotated[Path | None, typer.Option(help="Compute in this process, with this YAML file's pipelines.")]
 
 _PROBE_SECONDS = 2
+_signals: list[int] = []
+
+
+def _end(number: int, _frame: object = None) -> None:
+    _signals.append(number)
+    sys.exit(128 + number)
 
 
 def _is_answered(api_key: str | None) -> bool:
@@ -104,7 +109,13 @@ def apply(
         _client(url, api_key, pipelines) as client,
         Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
     ):
-        advance = partial(progress.advance, progress.add_task(op, total=1))
+        task = progress.add_task(op, total=1)
+
+        def advance(fraction: float) -> None:
+            if _signals:  # Its exception was dropped, as pyarrow drops any while it imports pandas.
+                _end(_signals[0])
+            progress.advance(task, fraction)
+
         run = files.apply(client.transport, op, source, target, columns or [], given, advance)
     for note in run.notes:
         print(note)
@@ -142,8 +153,8 @@ def _advice(error: Exception) -> str:
 
 def main() -> None:
     for number in ENDING_SIGNALS:  # So that drafts are removed. What nohup ignores stays ignored.
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+        if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+            signal.signal(number, _end)
     try:
         app()
     except (QuantwireError, OSError) as error:

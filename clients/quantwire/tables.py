@@ -65,6 +65,26 @@ class TableCall:
         return self.columns.write(table, batches, (yield from self.send(transport, batches)))
 
 
+def _as_pandas(result: pa.Table, given: Any, x_index: int) -> Any:
+    frame = result.to_pandas(integer_object_nulls=True)  # By default, a null turns a column of ids into floats.
+    # A summary has no note, and an index comes after the columns.
+    if not (isinstance(given, type(frame)) and result.schema.pandas_metadata and x_index < given.shape[1]):
+        return frame
+    kept = given.copy(deep=False)  # Labels and dtypes do not all survive a trip through Arrow.
+    kept.isetitem(x_index, frame.iloc[:, x_index].array)
+    for name, added in frame.iloc[:, given.shape[1] :].items():
+        kept[name] = added.array
+    return kept
+
+
+def _as_polars(result: pa.Table) -> Any:
+    polars = import_module("polars")
+    try:
+        return polars.from_arrow(result)
+    except polars.exceptions.PolarsError as error:
+        raise ArgumentError(f"Polars cannot hold this table; leave out returns, or the column: {error}") from None
+
+
 def run_table(
     transport: Transport, op: str, data: Any, column: str | None, arguments: Mapping[str, Any], returns: str
 ) -> Flow[Any]:
@@ -73,7 +93,7 @@ def run_table(
     table = as_table(data)
     call = TableCall(op, table.schema, column, arguments)
     result = yield from call.run(transport, table, call.read(table))
-    if returns == "pandas":  # Its note gives a frame its index back.
-        return result.to_pandas()
+    if returns == "pandas":
+        return _as_pandas(result, data, call.columns.indices["x"])
     result = without_pandas_note(result)
-    return import_module("polars").from_arrow(result) if returns == "polars" else result
+    return _as_polars(result) if returns == "polars" else result

@@ -31,8 +31,8 @@ class Summary:
         more = {name: tensor.on_host().to_numpy().astype(np.float64) for name, tensor in outputs.items()}
         self._first, self._rows = self._first or outputs, self._rows + rows
         for name, tensor in outputs.items():
-            if tensor.shape != self._first[name].shape:
-                raise ArgumentError(f"{name} is {tensor.spec} here, and {self._first[name].spec} for the rows before")
+            if tensor.shape != (before := self._first[name].shape):
+                raise ArgumentError(f"these rows are {tensor.shape[-1]} wide, and those before them {before[-1]}")
         with np.errstate(all="ignore"):
             self._total = {name: self._merged(name, more, rows / self._rows) for name in more} if self._total else more
 

@@ -203,6 +203,20 @@ def test_no_signal_leaves_anything_behind(tmp_path, server, number):
     assert contents(tmp_path) == before
 
 
+def test_a_signal_ends_the_run_even_if_its_exception_is_dropped(tmp_path, server):
+    np.save(tmp_path / "x.npy", X)
+    before = contents(tmp_path)
+    careless = (
+        "import signal, contextlib, quantwire.cli as cli\n"
+        "def drop(_):\n"
+        "    with contextlib.suppress(BaseException): signal.raise_signal(signal.SIGTERM)\n"
+        "cli.files.require_known = drop; cli.main()"
+    )
+    command = [sys.executable, "-c", careless, "apply", "dynamic_quantize", "x.npy", "-o", "x.npy", "--url", server.url]
+    assert subprocess.run(command, cwd=tmp_path, env=environment(), check=False).returncode == 128 + signal.SIGTERM
+    assert contents(tmp_path) == before
+
+
 def test_several_columns(apply, qw):
     pq.write_table(pa.table({"a": fixed_lists(X), "b": fixed_lists(-X), "c": fixed_lists(X)}), "t.parquet")
     apply("dynamic_quantize", "t.parquet", "t.parquet", "a", "b")

@@ -139,7 +139,7 @@ def test_stats_never_replaces_its_input_and_names_several_tensors_apart(apply, t
 
 def test_parts_of_another_width_or_without_rows_are_refused(apply, corpus):
     pq.write_table(table_of(range(3), width=5), corpus / "z.parquet")
-    with pytest.raises(ArgumentError, match=r"z\.parquet: min is float32 \[5\] here"):
+    with pytest.raises(ArgumentError, match=r"z\.parquet: these rows are 5 wide, and those before them 21"):
         apply("stats", "corpus", "r.safetensors", "v")
     with pytest.raises(ArgumentError, match="no row to reduce over"):
         apply("stats", "corpus/lang=en/part-00001.snappy.parquet", "r.safetensors", "v")
@@ -188,3 +188,48 @@ def test_a_table_comes_back_as_the_frame_that_is_asked_for(qw):
     assert isinstance(qw.table("binarize", frame, "v"), pa.Table)
     with pytest.raises(ArgumentError, match="returns is 'numpy'"):
         qw.table("binarize", frame, "v", returns="numpy")
+
+
+@pytest.mark.filterwarnings("ignore:The DataFrame has column names of mixed type")
+def test_a_frame_keeps_its_other_columns_exactly(qw):
+    ids = [2**60 + 1, None]
+    back = qw.table("binarize", pa.table({"id": ids, "x": fixed_lists(X[:2])}), returns="pandas")
+    assert list(back["id"]) == ids
+    frame = pd.DataFrame({0: pd.Series([2**60 + 1, 2], dtype=object), "v": list(X[:2])}).set_axis([7, 7])
+    back = qw.table("dynamic_quantize", frame, "v", returns="pandas")
+    assert list(back.columns) == [0, "v", "v_scale"] and back[0].equals(frame[0])
+    assert np.array_equal(np.stack(back["v"]), qw.dynamic_quantize(X[:2])[0])
+    assert np.array_equal(np.stack(frame["v"]), X[:2]) and list(frame.columns) == [0, "v"]
+    assert list(qw.table("stats", frame, "v", returns="pandas")) == ["min", "max", "mean", "variance"]
+
+
+def test_what_polars_cannot_hold_is_refused(qw):
+    with pytest.raises(ArgumentError, match="Polars cannot hold"):
+        qw.table("binarize", pa.table([fixed_lists(X[:1]), [1], [2]], ["x", "a", "a"]), returns="polars")
+
+
+def test_a_tables_statistics_serve_as_they_are(qw):
+    found = qw.table("stats", pa.table({"x": fixed_lists(X)}))
+    codes = qw.quantize_range(X, min=found["min"][0], max=found["max"][0])
+    assert np.array_equal(codes, qw.quantize_range(X, min=X.min(0), max=X.max(0)))
+    with pytest.raises(ArgumentError, match="per_tensor=true"):
+        qw.table("stats", pa.table({"x": X[:, 0]}))
+
+
+def test_parts_that_pandas_wrote_without_values_take_the_type_of_the_others(apply, tmp_path):
+    (tmp_path / "parts").mkdir()
+    frame = pd.DataFrame({"v": [*X[:5], None], "note": None})
+    for name, rows in {"a": frame[:0], "b": frame[:5], "c": frame[5:]}.items():
+        rows.to_parquet(tmp_path / "parts" / f"{name}.parquet", index=False)
+    apply("stats", "parts", "r.safetensors", "v")
+    assert np.array_equal(load_file("r.safetensors")["max"], X[:5].max(0))
+    apply("binarize", "parts", "bits", "v")
+    assert pq.read_table("bits")["v"].to_pylist() == [*np.packbits(X[:5] > 0, axis=1).tolist(), None]
+    assert pq.read_schema("bits/c.parquet").field("note").type == pa.null()
+
+
+def test_the_current_folder_is_not_replaced(apply, corpus, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(ArgumentError, match="current folder"):
+        apply("binarize", "corpus", "here", "v")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from quantwire.files.arrow import apply_arrow
 from quantwire.files.drafts import Drafts, is_same
@@ -64,6 +65,7 @@ def _apply_folder(run: FileRun) -> None:
     listing = list_folder(run.source)
     sizes = {name: (run.source / name).stat().st_size for name in listing.parts}
     total = sum(sizes.values())
+    run.folder_schemas = lambda: (pq.read_schema(run.source / name) for name in listing.parts)
     with ExitStack() as stack:
         draft = None if run.summaries else stack.enter_context(FolderDraft(run.target))
         if draft:

@@ -70,6 +70,8 @@ def require_new_folder(source: Path, target: Path) -> None:
     is_empty_folder = target.is_dir() and not target.is_symlink() and not any(target.iterdir())
     if os.path.lexists(target) and not is_empty_folder:
         raise ArgumentError(f"{target} exists; for a folder, OUT must be new")
+    if target.resolve() == Path.cwd():
+        raise ArgumentError(f"{target} is the current folder, which OUT would replace; name a new folder")
     if target.resolve().is_relative_to(source.resolve()):
         raise ArgumentError(f"{target} lies within {source}, and would become part of it; choose another OUT")
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import pyarrow as pa
+
 from quantwire.files.drafts import Drafts
 from quantwire.files.summaries import Summaries
 from quantwire.transports.base import Transport
@@ -31,6 +33,8 @@ class FileRun:
     """Where the outputs go if the op sums up its rows. Nothing of the source's kind is written then."""
     opened: BinaryIO | None = None
     """For a part of a folder: the file to write."""
+    folder_schemas: Callable[[], Iterable[pa.Schema]] = tuple
+    """For a part of a folder: those of all the parts."""
     share: float = 1
     """Of the whole job."""
     rows: int = 0

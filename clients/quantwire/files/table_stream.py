@@ -52,6 +52,14 @@ def _for_column(value: Any, column: str | None) -> Any:
     return value.replace("{name}", column) if column and isinstance(value, str) else value
 
 
+def _with_a_type(field: pa.Field, run: FileRun) -> pa.Field:
+    """pandas writes none for a column without values, but another part of the folder may show it."""
+    if not pa.types.is_null(field.type):
+        return field
+    namesakes = (each for schema in run.folder_schemas() for each in schema if each.name == field.name)
+    return next((field.with_type(each.type) for each in namesakes if not pa.types.is_null(each.type)), field)
+
+
 def _sum_up(
     run: FileRun,
     summaries: Summaries,
@@ -79,7 +87,11 @@ def stream_table(
     share: Callable[[pa.Table], float],
 ) -> None:
     names: list[Any] = list(dict.fromkeys(run.columns)) or [None]
-    calls = [TableCall(run.op, schema, name, _for_column(run.arguments, name)) for name in names]
+    typed = pa.schema([_with_a_type(field, run) for field in schema], schema.metadata)
+    calls = [TableCall(run.op, typed, name, _for_column(run.arguments, name)) for name in names]
+    if retyped := {index for call in calls for index in call.columns.indices.values() if typed[index] != schema[index]}:
+        schema = pa.schema([typed[i] if i in retyped else field for i, field in enumerate(schema)], schema.metadata)
+        batches = (batch.cast(schema) for batch in batches)
     pieces = (_Piece(table, [call.read(table) for call in calls]) for table in _tables(batches, schema, calls))
     if run.summaries:
         _sum_up(run, run.summaries, calls, pieces, share)

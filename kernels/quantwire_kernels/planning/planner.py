@@ -7,7 +7,7 @@ from quantwire_kernels.planning.traced import Traced
 from quantwire_protocol.call import Call, parse_op
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.merging import summing
-from quantwire_protocol.ops import Op, steps_of
+from quantwire_protocol.ops import Op, Stats, steps_of
 from quantwire_protocol.ops.rows import row_rule
 from quantwire_protocol.tensor import MAIN_OUTPUT
 
@@ -40,6 +40,8 @@ def _require_rows_to_stand_alone(op: Op, inputs: dict[str, Input], columns: froz
             raise ArgumentError(f"{show(path)} is given for each row; expected a tensor with as many rows as x")
     rule = row_rule(op, len(inputs["x"].shape))
     if rule.grain != 1 or rule.followers.keys() - columns or not (rule.is_by_rows or summing(rule.outputs)):
+        if isinstance(steps_of(op)[-1], Stats) and len(inputs["x"].shape) == 1:
+            raise ArgumentError("each row is one number; for the statistics of the column, give per_tensor=true")
         raise ArgumentError(
             "these arguments would mix the table's rows, so the result would depend on how it is cut into "
             "batches; work within a row, name a column for per-row values, or send x as a plain tensor"

@@ -164,6 +164,7 @@ def test_a_failure_is_one_line_and_changes_no_file(command, tmp_path, line, mess
     last_is_nan = np.concatenate([X[:-1], X[-1:] * np.nan])
     pq.write_table(pa.table({"x": fixed_lists(last_is_nan), "ragged": [*X[:-1], X[0, :1]]}), tmp_path / "in.parquet")
     (tmp_path / "cut.parquet").write_bytes((tmp_path / "in.parquet").read_bytes()[:-9])
+    (tmp_path / "in.csv").write_text("x\n1\n")
     np.save(tmp_path / "a_scale.npy", X)
     np.save(tmp_path / "nameless.npy", X.astype(ml_dtypes.float8_e4m3fn))
     (tmp_path / "cut.arrows").write_bytes(arrow_body(pa.table({"x": [1.0]}))[:-8])

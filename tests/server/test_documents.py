@@ -153,7 +153,7 @@ def test_each_op_has_a_schema_and_an_example_that_works(server, op):
     content = document["paths"][f"/v1/ops/{op}"]["post"]["requestBody"]["content"]["application/json"]
     schema = document["components"]["schemas"][content["schema"]["$ref"].rpartition("/")[2]]
     assert schema["properties"].keys() == {"x", "batch", "stacks", *OPS[op].model_fields}
-    assert "values" in post(server, content["example"], op).json()["y"]
+    assert "values" in post(server, content["example"], op).json()[next(iter(OPS[op].outputs))]
 
 
 def test_the_server_describes_itself(server):

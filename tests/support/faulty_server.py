@@ -29,7 +29,7 @@ class FaultyBackend(ReferenceBackend):
         return program
 
     def execute(self, tasks):
-        shape = tasks[0].binding.outputs["y"].shape
+        shape = next(iter(tasks[0].binding.outputs.values())).shape
         if shape == (OUT_OF_MEMORY,):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 PiB")
         if shape == (BUG,):

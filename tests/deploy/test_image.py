@@ -64,10 +64,10 @@ def inside(image, script):
     return subprocess.run([*image[0], "sh", "-ec", script], capture_output=True, text=True)
 
 
-def test_its_user_can_write_only_to_the_caches_and_temporary_folders(image):
+def test_its_user_can_write_only_to_the_caches_the_socket_and_temporary_folders(image):
     assert inside(image, "id -u").stdout.strip() == "10001"
     writable = inside(image, "find / -xdev -type d -writable -prune 2>/dev/null").stdout.split()
-    assert "/cache" in writable and set(writable) <= {"/cache", "/tmp", "/var/tmp", "/run/lock"}
+    assert "/cache" in writable and set(writable) <= {"/cache", "/tmp", "/var/tmp", "/run/lock", "/run/quantwire"}
 
 
 def test_it_builds_a_c_extension_as_triton_will(image):

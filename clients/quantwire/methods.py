@@ -8,6 +8,7 @@ from quantwire import batches, calls
 from quantwire.transports.base import Flow, Transport
 from quantwire_protocol.dtypes import DType, Float, Quantized
 from quantwire_protocol.ops import Op
+from quantwire_protocol.weights import ReadFormat, TargetFormat
 
 Array = Any
 """A NumPy array or a torch tensor. Results are of x's kind, and on its device."""
@@ -326,6 +327,66 @@ class Methods(ABC, Generic[Result, Named, Batch]):
     ) -> Result:
         """One bit for `x > threshold`, packed as NumPy's `packbits` does along the last axis."""
         return self._op("binarize", x, out, threshold=threshold, x_dtype=x_dtype, **unknown)
+
+    def encode_weight(
+        self,
+        x: Array,
+        format: TargetFormat,
+        *,
+        block_size: BlockSize = None,
+        global_scale: float | None = None,
+        signed_scales: bool = False,
+        x_dtype: DType | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """Returns `(y, scale, zero_point, mean_square, mean_square_error)`, less what the format lacks."""
+        return self._op(
+            "encode_weight",
+            x,
+            out,
+            format=format,
+            block_size=block_size,
+            global_scale=global_scale,
+            signed_scales=signed_scales,
+            x_dtype=x_dtype,
+            **unknown,
+        )
+
+    def decode_weight(
+        self,
+        x: Array,
+        format: ReadFormat,
+        scale: Array = None,
+        zero_point: Array = None,
+        *,
+        block_size: BlockSize = None,
+        global_scale: float | Array = None,
+        group_index: Array = None,
+        table: Array = None,
+        width: int | None = None,
+        x_dtype: DType | None = None,
+        out_dtype: Float | None = None,
+        out: Array = None,
+        **unknown: Never,
+    ) -> Result:
+        """The weight `[out, in]` that a checkpoint's tensors stand for."""
+        return self._op(
+            "decode_weight",
+            x,
+            out,
+            format=format,
+            scale=scale,
+            zero_point=zero_point,
+            block_size=block_size,
+            global_scale=global_scale,
+            group_index=group_index,
+            table=table,
+            width=width,
+            x_dtype=x_dtype,
+            out_dtype=out_dtype,
+            **unknown,
+        )
 
     def chain(
         self,

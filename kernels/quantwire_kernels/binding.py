@@ -59,9 +59,7 @@ class Binding:
         """The outputs, from the memory that a back end has filled."""
         plan, places = self.plan, self.places
         if plan.status and further[places[plan.status.space].span.start]:
-            raise ArgumentError(
-                "x holds NaN, which has no integer or 4-bit float code; replace it first, or quantize to an 8-bit float"
-            )
+            raise ArgumentError(plan.nan_refusal)
         results = {}
         for name, _, space in plan.outputs:
             dtype, shape = self.outputs[name]

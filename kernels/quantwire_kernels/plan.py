@@ -21,10 +21,13 @@ class Primitive(StrEnum):
     """Each back end names every one of these, and has no branch for the rest."""
 
     ADD = auto()
-    """Like SUB, MUL and DIV: by the operand, or by `number` if there is none."""
+    """Like the next five: by the operand, or by `number` if there is none."""
     SUB = auto()
     MUL = auto()
     DIV = auto()
+    MAXIMUM = auto()
+    """With a NaN, it may give either side."""
+    COPYSIGN = auto()
     RINT = auto()
     """Round to the nearest integer, ties to even."""
     FLOOR = auto()
@@ -33,7 +36,10 @@ class Primitive(StrEnum):
     PACK_SIGNS = auto()
     """Last in its pass: a bit for each element above zero, the first in the top bit. Each row ends on a byte."""
     CAST = auto()
-    """Round to `dtype`, saturating if it is a quantized type. NaN becomes 0 where it has no code."""
+    """Round to `dtype`, saturating if it is a quantized type. NaN becomes 0 where it has no code.
+
+    To float8_e8m0fnu it keeps the exponent alone, and so rounds a magnitude down.
+    """
     LOOKUP = auto()
     """Replace each element, an unsigned code, by that entry of the operand."""
     FLAG_NAN = auto()
@@ -45,7 +51,18 @@ class Primitive(StrEnum):
     FIT = auto()
     """Store the scale (and zero point, given a second operand) that fits each block, and zero, to `dtype`."""
     EXTENT = auto()
-    """Store side by side how far each block reaches below and above zero: all that FIT needs to know of it."""
+    """Store how far each block reaches below and above zero: in two operands, or side by side in one."""
+    SEARCH = auto()
+    """Store for each whole block of SEARCH_BLOCK the float8_e4m3fn scale at which float4_e2m1fn changes it least.
+
+    It tries the code of `peak / 6` plus each of SEARCH_STEPS, and takes the first of the best.
+    """
+    GATHER = auto()
+    """Alone in its pass: copies to each row and column the source's element at the sum of two operands' indices.
+
+    The first one's terms take the row. The second one's take the column, or its entry in a third operand, of uint32.
+    Elements keep their bits, and 4-bit ones become bytes.
+    """
     COLUMN_BOUNDS = auto()
     """Store side by side each column's least and greatest value in each band of rows, or NaN if it holds one.
 
@@ -62,7 +79,12 @@ class Primitive(StrEnum):
 
 ARITHMETIC = frozenset({Primitive.ADD, Primitive.SUB, Primitive.MUL, Primitive.DIV})
 NORMS = frozenset({Primitive.CENTER, Primitive.RMS, Primitive.L2})
-BLOCK_REDUCTIONS = frozenset({Primitive.FIT, Primitive.EXTENT})
+BLOCK_REDUCTIONS = frozenset({Primitive.FIT, Primitive.EXTENT, Primitive.SEARCH})
+SEARCH_BLOCK, SEARCH_STEPS = 16, range(-2, 7)
+SEARCH_MAGIC = 1.5 * 2**15
+"""Adding and subtracting it rounds a change to a multiple of 2**-8. A block's squares then sum exactly in any order."""
+SCALE_CODES = range(1, 0x7F)
+"""Those of float8_e4m3fn that are above zero."""
 SUMMARY_VALUES = 5
 SUMMARIZED_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
@@ -127,6 +149,8 @@ class Access(NamedTuple):
     terms: tuple[RowTerm, ...] = ()
     per: Literal["row", "block", "element"] = "row"
     stride: int = 1
+    start: int = 0
+    """GATHER adds it."""
 
 
 class Instruction(NamedTuple):
@@ -233,3 +257,5 @@ class Plan:
     passes: tuple[Pass, ...]
     rules: tuple[ValueRule, ...]
     status: Buffer | None
+    nan_refusal: str
+    """The message if `status` is set."""

@@ -1,6 +1,7 @@
 """The safetensors header. The format's own library cannot give bfloat16 or fp8 without torch."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
@@ -76,6 +77,15 @@ def read_header(file: BinaryIO) -> Header:
         if not 8 + size <= entry.start <= entry.stop <= file_bytes:
             raise MalformedError(f"the file is cut off: {show(name)} ends at byte {entry.stop} of {file_bytes}")
     return Header(entries, metadata, max((entry.stop for entry in entries.values()), default=8 + size))
+
+
+def _element_bits(code: str) -> int:
+    return int(found[0]) if (found := re.search(r"\d+", code)) else 8
+
+
+def aligned(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """In an order in which each one starts on a multiple of its element's size: the widest first."""
+    return dict(sorted(entries.items(), key=lambda item: -_element_bits(item[1].code)))
 
 
 def write_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:

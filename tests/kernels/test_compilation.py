@@ -28,7 +28,10 @@ def test_every_warm_variant_compiles(capability):
     assert len(kernels) > len(variants(warm_calls()))
     for kernel in kernels:
         assert "i32" not in kernel["offset_types"] and not kernel["narrow_products"], kernel
-        assert not kernel["approximations"] and not kernel["divisions_by_element"], kernel
+        assert not kernel["approximations"], kernel
+        if kernel["gathers"]:  # It works out an index for each column, and loads single elements.
+            continue
+        assert not kernel["divisions_by_element"], kernel
         if capability == 90 and kernel["aligned"] and "20001" not in kernel["label"]:
             assert kernel["wide_access"] and not kernel["spilled_bytes"], kernel
 

@@ -135,6 +135,7 @@ def test_every_op_takes_every_dtype_or_says_why_not(local, op, dtype):
     x, example = values(dtype, (2, 4 if op != "per_channel_scale" else 3), positive=True), OPS[op].example
     given = {name: np.float32(value) if name in ("scales", "weight") else value for name, value in example.items()}
     given |= {"bias": np.float32(given["bias"])} if op == "layer_norm" else {}
+    given |= {"scale": np.full((2, 1), 128, np.uint8)} if op == "decode_weight" else {}
     for more in [{}, *[{"out_dtype": "float32"}] * ("out_dtype" in OPS[op].model_fields)]:
         with suppress(ArgumentError):
             expected = Local.named("reference").run(op, **given | more | {"x": x})

@@ -156,7 +156,7 @@ def start(*flags, command=SERVER, **variables):
 def test_check_prints_a_table():
     finished = start("--check")
     assert finished.returncode == 0, finished.stderr
-    assert "GB/s" in finished.stdout and finished.stdout.count(" ok ") == 3 * 23
+    assert "GB/s" in finished.stdout and finished.stdout.count(" ok ") == 3 * 25
 
 
 def test_check_fails_on_a_mismatch():

@@ -37,6 +37,7 @@ def facts(label, launch):
     return {
         "label": label,
         "aligned": launch.variant.align == 16,
+        "gathers": launch.variant.gathers,
         "wide_access": bool(re.search(rf"{widest}\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
         "spilled_bytes": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
         "approximations": re.findall(r"\b(?:div|rcp|sqrt|rsqrt)\.(?:approx|full)", ptx),

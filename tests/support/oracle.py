@@ -202,8 +202,10 @@ def binarize(x, threshold=0):
 
 
 def run(op, x, **arguments):
+    from tests.support import weight_oracle  # It builds on this one.
+
     with np.errstate(all="ignore"):
-        return globals()[op](x, **arguments)
+        return (globals() | vars(weight_oracle))[op](x, **arguments)
 
 
 def assert_same_bits(found, expected):
@@ -230,7 +232,9 @@ def assert_matches(outputs, op, x, **arguments):
     expected = run(op, x, **arguments)
     assert list(outputs) == list(expected)
     for name, found in outputs.items():
-        if "norm" in op or (op == "stats" and name in ("mean", "variance")):
+        if name.startswith("mean_square"):
+            np.testing.assert_allclose(found, expected[name], 1e-5)
+        elif "norm" in op or (op == "stats" and name in ("mean", "variance")):
             assert_close(found, expected[name], "float64" if x.dtype == np.float64 else "float32")
         else:
             assert_same_bits(found, expected[name])

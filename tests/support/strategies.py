@@ -1,10 +1,13 @@
 """Random but valid calls."""
 
 from math import prod
+from typing import get_args
 
 import numpy as np
 from hypothesis import strategies as st
 
+from quantwire_protocol.weights import ReadFormat, TargetFormat
+from tests.support import weight_oracle
 from tests.support.oracle import FLOATS, QUANTIZED, blocks_of, dtype_of, limits
 
 # Empty, single, primes, and each side of a vector (16, 128), a CPU tile (1024, 2048) and a GPU tile.
@@ -119,12 +122,61 @@ TAKES = {
     "dequantize": ["int8", "uint8", "bfloat16"],
     "dequantize_linear": QUANTIZED,
 }
+FORMATS = {"encode_weight": get_args(TargetFormat), "decode_weight": get_args(ReadFormat)}
+STORED = {
+    **dict.fromkeys(["fp8", "fp8-block"], ("float8_e4m3fn", 1)),
+    **dict.fromkeys(["w8a8", "bnb-int8"], ("int8", 1)),
+    **dict.fromkeys(["w4a16", "w4a16-asym", "gptq", "gptq-v2", "awq"], ("int32", 8)),
+    "w8a16": ("int32", 4),
+    "bnb-nested": ("uint8", 1),
+}
+"""x's dtype, and how many elements each one holds."""
 NEEDS_AXIS = ("per_channel_scale", "layer_norm", "rms_norm", "truncate_dim", "stats", "binarize")
 NEEDS_ELEMENTS = ("truncate_dim", "stats")
 
 
 @st.composite
+def weight_calls(draw, op, format=None):
+    format = format or draw(st.sampled_from(FORMATS[op]))
+    rows, width = draw(st.sampled_from([(8, 64), (1, 16), (3, 48), (130, 80), (16, 1040), (9, 272), (2, 4112)]))
+    dtype, given = draw(st.sampled_from(FLOATS[:3])), {"format": format}
+    if "nvfp4" in format:
+        given["global_scale"] = draw(st.sampled_from([700.5, 0.3, 3]))
+    elif "fp4" not in format and "float" not in format and format != "gpt-oss":
+        given |= _optional(draw, block_size=st.sampled_from([32, 24, 7, *[[3, 16]] * ("fp8" in format)]))
+    if op == "encode_weight":
+        width += width % 32 * (format == "mxfp4")
+        width -= draw(st.sampled_from([0, 3])) * (format in ("fp8", "fp8-block", "w8a8", "float16"))
+        signs = _optional(draw, signed_scales=st.booleans()) if format == "w4a16" else {}
+        return draw(tensors([dtype], (rows, width))), given | signs
+    is_turned, is_flat = format in ("gptq", "gptq-v2", "awq"), format in ("bnb-4bit", "bnb-nested")
+    rows += -rows % 8 * is_turned
+    given["width"] = width = width - draw(st.sampled_from([0, 1]))
+    shape = (1, rows * width) if is_flat else (rows, width)
+    blocks = weight_oracle.blocks_for(format, given.get("block_size"), shape[1])
+    counts = tuple(-(-size // block) for size, block in zip(shape, blocks, strict=True))
+    stored, per_word = STORED.get(format, ("uint8", 2))
+    words = (rows // 8, width) if format == "awq" else (shape[0], -(-shape[1] // per_word))
+
+    def turned(dtypes, shape, positive=False):
+        return draw(tensors(dtypes, shape[::-1] if is_turned else shape, positive))
+
+    given["scale"] = turned(["float8_e4m3fn" if "nvfp4" in format else dtype], counts, True)
+    if format in ("mxfp4", "gpt-oss"):
+        given["scale"] = turned(["uint8"], counts) % 16 + 120
+    if is_turned or format == "w4a16-asym":
+        given["zero_point"] = turned(["int32"], (-(-rows // 8), counts[1]))
+    if is_flat:
+        given["table"] = values("float32", 16 if format == "bnb-4bit" else 256)
+    elif stored == "int32" and draw(st.booleans()):
+        given["group_index"] = values("int32", width) % counts[1]
+    return turned([stored], words), given | _optional(draw, out_dtype=st.sampled_from(FLOATS))
+
+
+@st.composite
 def calls(draw, op):
+    if op in FORMATS:
+        return draw(weight_calls(op))
     fitting = shapes(op in NEEDS_AXIS).filter(lambda shape: prod(shape) or op not in NEEDS_ELEMENTS)
     shape, dtype = draw(fitting), draw(st.sampled_from(TAKES[op]))
     return draw(tensors([dtype], shape)), draw(arguments(op, dtype, shape))

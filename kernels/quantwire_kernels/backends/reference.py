@@ -15,6 +15,10 @@ from quantwire_kernels.binding import Binding
 from quantwire_kernels.plan import (
     MIN_SCALE,
     SAFE_LENGTHS,
+    SCALE_CODES,
+    SEARCH_BLOCK,
+    SEARCH_MAGIC,
+    SEARCH_STEPS,
     SUMMARY_VALUES,
     WIDE_RESCALE,
     Access,
@@ -68,11 +72,15 @@ def _widen(stored: torch.Tensor, dtype: str, work: torch.dtype) -> torch.Tensor:
     return stored.to(work)
 
 
-def _load(buffer: Buffer, memory: Memory, work: torch.dtype) -> torch.Tensor:
+def _unpacked(buffer: Buffer, memory: Memory) -> torch.Tensor:
     stored = _raw(buffer, memory)
     if BITS[buffer.dtype] == 4:
         stored = torch.stack([stored & 15, stored >> 4], dim=1).flatten()[: size_at(buffer.length, memory.binding.rows)]
-    return _widen(stored, buffer.dtype, work)
+    return stored
+
+
+def _load(buffer: Buffer, memory: Memory, work: torch.dtype) -> torch.Tensor:
+    return _widen(_unpacked(buffer, memory), buffer.dtype, work)
 
 
 def _round_to_odd(values: torch.Tensor) -> torch.Tensor:
@@ -88,6 +96,8 @@ def _narrow(values: torch.Tensor, dtype: str) -> torch.Tensor:
         if values.is_floating_point():
             values = values.nan_to_num(0).clamp(*LIMITS[dtype]).round().int()
         return (values & 15).to(torch.uint8) if BITS[dtype] == 4 else values.to(getattr(torch, dtype))
+    if dtype == "float8_e8m0fnu":
+        return (values.view(torch.int32) >> 23 & 0xFF).to(torch.uint8).view(torch.float8_e8m0fnu)
     if values.dtype == torch.float64 and BITS[dtype] < 32:
         values = _round_to_odd(values)
     if dtype not in FLOATS:
@@ -108,12 +118,20 @@ def _store(values: torch.Tensor, buffer: Buffer, memory: Memory) -> None:
     _raw(buffer, memory).copy_(stored)
 
 
+def _rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
+    return _widen(_narrow(values, dtype), dtype, values.dtype)
+
+
+def _sum_of_terms(access: Access, positions: torch.Tensor) -> torch.Tensor:
+    index = positions.new_full((1, 1), access.start)
+    for inner, size, block, stride in access.terms:
+        index = index + (positions // inner % size if size else positions // inner) // block * stride
+    return index
+
+
 def _index(access: Access, pass_: Pass, columns: int, run: int, device: torch.device) -> torch.Tensor:
     """The operand's index at each row and at each of `columns` places, `run` of which share a value."""
-    index = torch.zeros((1, 1), dtype=torch.int64, device=device)
-    for inner, size, block, stride in access.terms:
-        position = torch.arange(pass_.rows, device=device)[:, None] // inner
-        index = index + (position % size if size else position) // block * stride
+    index = _sum_of_terms(access, torch.arange(pass_.rows, device=device)[:, None])
     if access.per != "row":
         index = index + torch.arange(columns, device=device) // run * access.stride
     return index
@@ -251,17 +269,39 @@ def _fit(values: torch.Tensor, instruction: Instruction, pass_: Pass, memory: Me
         _scatter((least - low / scale).clamp(least, most).round(), instruction.operands[1], pass_, memory)
 
 
+def _searched_scales(values: torch.Tensor) -> torch.Tensor:
+    sizes = values.abs().reshape(len(values), -1, SEARCH_BLOCK)
+    peaks, most = sizes.amax(2, keepdim=True), values.new_full((1, 1), LIMITS["float4_e2m1fn"][1])
+    first = _narrow(peaks / most, "float8_e4m3fn").view(torch.uint8).int() & 0x7F
+    best, least = torch.ones_like(peaks), torch.full_like(peaks, torch.inf)
+    for step in SEARCH_STEPS:
+        scale = _decoded("float8_e4m3fn", values.device)[(first + step).clamp(SCALE_CODES[0], SCALE_CODES[-1])]
+        ratios = sizes * (torch.ones_like(scale) / scale)
+        changes = ratios - _rounded(ratios, "float4_e2m1fn") + SEARCH_MAGIC - SEARCH_MAGIC
+        cost = changes.square().sum(2, keepdim=True) * (scale * scale)
+        best, least = torch.where(cost < least, scale, best), torch.where(cost < least, cost, least)
+    return best[:, :, 0]
+
+
+def _gathered(instruction: Instruction, pass_: Pass, memory: Memory) -> torch.Tensor:
+    source, (down, across, *chosen) = _unpacked(pass_.source, memory), instruction.operands
+    rows, columns = (torch.arange(size, device=source.device) for size in (pass_.rows, pass_.width))
+    if chosen:
+        columns = _raw(chosen[0].buffer, memory).view(torch.int32).long() & 0xFFFFFFFF
+    return source[_sum_of_terms(down, rows[:, None]) + _sum_of_terms(across, columns)]
+
+
 def run_pass(pass_: Pass, memory: Memory) -> None:
     work, pass_ = getattr(torch, pass_.work), pass_._replace(**pass_.grid(memory.binding.rows)._asdict())
     values = _load(pass_.source, memory, work)
-    if Primitive.SUMMARIZE not in pass_.primitives:
+    if pass_.primitives.isdisjoint({Primitive.SUMMARIZE, Primitive.GATHER}):
         values = values[: pass_.rows * (pass_.pitch or pass_.width)].view(pass_.rows, -1)[:, : pass_.width]
     # Where the sink has the work type, arithmetic goes straight into it.
     out = _raw(pass_.sink, memory).view(values.shape) if pass_.sink and pass_.sink.dtype == pass_.work else None
     for instruction in pass_.code:
         primitive, operands = instruction.primitive, instruction.operands
         match primitive:
-            case Primitive.ADD | Primitive.SUB | Primitive.MUL | Primitive.DIV:
+            case Primitive.ADD | Primitive.SUB | Primitive.MUL | Primitive.DIV | Primitive.MAXIMUM | Primitive.COPYSIGN:
                 values = getattr(torch, primitive)(values, _operand(instruction, pass_, memory, values), out=out)
             case Primitive.RINT:
                 values = values.round()
@@ -273,7 +313,7 @@ def run_pass(pass_: Pass, memory: Memory) -> None:
                 bits = torch.nn.functional.pad((values > 0).int(), (0, -pass_.width % 8)).view(-1, 8)
                 values = (bits << torch.arange(7, -1, -1, device=bits.device)).sum(1)
             case Primitive.CAST:
-                values = _widen(_narrow(values, instruction.dtype), instruction.dtype, work)
+                values = _rounded(values, instruction.dtype)
             case Primitive.LOOKUP:
                 values = _load(operands[0].buffer, memory, work)[values.int()]
             case Primitive.FLAG_NAN:
@@ -283,8 +323,15 @@ def run_pass(pass_: Pass, memory: Memory) -> None:
             case Primitive.FIT:
                 _fit(values, instruction, pass_, memory)
             case Primitive.EXTENT:
-                for shift, reach in enumerate(_extents(values, pass_)):
-                    _scatter(reach, operands[0], pass_, memory, shift)
+                below, above = _extents(values, pass_)
+                _scatter(below, operands[0], pass_, memory)
+                _scatter(above, operands[-1], pass_, memory, shift=2 - len(operands))
+            case Primitive.SEARCH:
+                _scatter(_searched_scales(values), operands[0], pass_, memory)
+            case Primitive.GATHER:
+                assert pass_.sink
+                _raw(pass_.sink, memory).copy_(_gathered(instruction, pass_, memory).flatten())
+                return
             case Primitive.COLUMN_BOUNDS:
                 assert pass_.bands
                 _store(_column_bounds(values, pass_.bands), operands[0].buffer, memory)

@@ -95,6 +95,15 @@ def embedding_arguments(rows: int, width: int, dtype: str) -> Iterator[tuple[str
     yield "truncate_dim", "truncate_dim", {"x": x, "size": kept}
 
 
+def weight_calls(rows: int, width: int, dtype: str) -> dict[str, Call]:
+    """One that gathers and one that searches, which no op's example does."""
+    x = random_array(dtype, (rows, width))
+    forms: dict[str, dict[str, Any]] = {"w4a16-asym": {}, "nvfp4": {"global_scale": 500}}
+    return {
+        f"encode_weight {name}": make_call("encode_weight", x=x, format=name, **more) for name, more in forms.items()
+    }
+
+
 def sample_calls(rows: int, width: int, dtype: str) -> dict[str, Call]:
     samples = [*sample_arguments(rows, width, dtype), *embedding_arguments(rows, width, dtype)]
     return {label: make_call(op, **arguments) for label, op, arguments in samples}

@@ -14,7 +14,7 @@ from quantwire_kernels.backends.base import finish
 from quantwire_kernels.backends.choose import reference_backend, tuned_backend
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.pipelines import Pipeline
-from quantwire_kernels.engine.sample_calls import example_call, make_call, random_array, sample_calls
+from quantwire_kernels.engine.sample_calls import example_call, make_call, random_array, sample_calls, weight_calls
 from quantwire_kernels.plan import NORMS, Plan, Primitive
 from quantwire_protocol.call import Call
 from quantwire_protocol.dtypes import INTEGERS, epsilon
@@ -78,7 +78,7 @@ def compare(engine: Engine, reference: Engine, label: str, call: Call) -> None:
 
 
 def warm_calls(widths: tuple[int, ...] = COMMON_WIDTHS) -> list[tuple[str, Call]]:
-    calls = [(name, example_call(op)) for name, op in OPS.items()]
+    calls = [(name, example_call(op)) for name, op in OPS.items()] + list(weight_calls(8, 128, "bfloat16").items())
     for width, dtype in product(widths, COMMON_DTYPES):
         calls += sample_calls(3, width, dtype).items()
         # With one row, a scale for each row is one scale for the tensor, and that is another kernel.

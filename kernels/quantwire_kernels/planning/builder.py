@@ -50,6 +50,7 @@ class PlanBuilder:
         self.outputs: list[Output] = []
         self.passes: list[Pass] = []
         self.status: Buffer | None = None
+        self.nan_refusal = ""
         self.place = ""
         """What starts a message about the step that is being lowered."""
         self.prefix = ""
@@ -116,6 +117,9 @@ class PlanBuilder:
             self.passes.append(Pass(source, code, sink, "float32", 1, sink.length, sink.length, flat=True))
         return sink
 
+    def in_float32(self, source: Buffer) -> Buffer:
+        return source if source.dtype == "float32" else self.convert(source, self.allocate("float32", source.length))
+
     def convert_last(self, source: Buffer, sink: Buffer) -> None:
         """For a source that a pass yet to come will fill."""
         self._last_conversions.append((source, sink))
@@ -136,4 +140,5 @@ class PlanBuilder:
             passes=tuple(self.passes),
             rules=tuple(self._rules),
             status=self.status,
+            nan_refusal=self.nan_refusal,
         )

@@ -127,16 +127,16 @@ def _continues(inner: RowTerm, outer: RowTerm) -> bool:
     return inner.block == 1 and adjacent and inner.stride * inner.size == outer.stride
 
 
-def _access(shape: Shape, view: View, operand: Operand, primitive: Primitive) -> Access:
+def _access(shape: Shape, view: View, operand: Operand, pending: Pending) -> Access:
     run = _run_length(shape, operand.blocks, view.split)
     per: Literal["row", "block", "element"] = "block"
-    if primitive not in BLOCK_REDUCTIONS and run in ("row", 1):
+    if pending.primitive not in BLOCK_REDUCTIONS and run in ("row", 1):
         per = "row" if run == "row" else "element"
-    stride = 2 if primitive is Primitive.EXTENT else 1
+    stride = 2 if pending.primitive is Primitive.EXTENT and len(pending.operands) == 1 else 1
     per_row = prod(block_counts(shape, operand.blocks)[view.split :])
     return Access(operand.buffer, _row_terms(shape[: view.split], operand.blocks, per_row * stride), per, stride)
 
 
 def instruction(shape: Shape, view: View, pending: Pending) -> Instruction:
-    operands = tuple(_access(shape, view, operand, pending.primitive) for operand in pending.operands)
+    operands = tuple(_access(shape, view, operand, pending) for operand in pending.operands)
     return Instruction(pending.primitive, operands, pending.number, pending.dtype)

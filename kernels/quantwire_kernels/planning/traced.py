@@ -8,7 +8,12 @@ from quantwire_kernels.planning.fusion import Operand, Pending, View, find_view,
 from quantwire_kernels.sizes import DependsOnRowsError, RowSize, blocks_in
 from quantwire_protocol.dtypes import BITS
 from quantwire_protocol.errors import ArgumentError
-from quantwire_protocol.tensor import MAIN_OUTPUT, WHOLE, Shape, Spec
+from quantwire_protocol.tensor import MAIN_OUTPUT, WHOLE, Blocks, Shape, Spec
+
+_BAND_ROWS = 256
+_NAN_HAS_NO_CODE = (
+    "x holds NaN, which has no integer or 4-bit float code; replace it first, or quantize to an 8-bit float"
+)
 
 
 class Traced:
@@ -49,13 +54,16 @@ class Traced:
             self.relabelled[self.dtype] = spec.dtype
             self.dtype, self.shape = spec
 
+    def restart(self, source: Buffer, shape: Shape) -> None:
+        """Goes on from values that the lowering has made of these. Nothing may be pending."""
+        self._source, self.dtype, self.shape, self.is_column = source, source.dtype, shape, False
+
     def apply(self, primitive: Primitive, by: Operand | Number | float) -> None:
         if not isinstance(by, Operand):
             self.emit(Pending(primitive, number=self.builder.index_of(by)))
             return
         if self.work == "float32" and by.buffer.dtype not in self.builder.operand_dtypes:
-            widened = self.builder.convert(by.buffer, self.builder.allocate("float32", by.buffer.length))
-            by = Operand(widened, by.blocks)
+            by = Operand(self.builder.in_float32(by.buffer), by.blocks)
         self.emit(Pending(primitive, (by,)))
 
     def look_up(self, table: Buffer) -> None:
@@ -64,7 +72,8 @@ class Traced:
             raise ArgumentError(f"a table of {table.length} values cannot decode {self.dtype}")
         self.apply(Primitive.LOOKUP, Operand(table, (WHOLE,) * self.rank))
 
-    def refuse_nan(self) -> None:
+    def refuse_nan(self, refusal: str = _NAN_HAS_NO_CODE) -> None:
+        self.builder.nan_refusal = refusal
         self.builder.status = self.builder.status or self.builder.allocate("int32", 1, is_scratch=False, zeroed=True)
         self.emit(Pending(Primitive.FLAG_NAN, (Operand(self.builder.status, (WHOLE,) * self.rank),)))
 
@@ -83,17 +92,19 @@ class Traced:
             self._source = self.builder.convert(source, self.builder.borrow("float16", self.size))
         self._pitch, self.shape = self.shape[-1], (*self.shape[:-1], size)
 
+    def result(self, dtype: str, shape: Shape) -> Buffer:
+        """For an op that stores its own `y`."""
+        builder = self.builder
+        return (
+            builder.output(MAIN_OUTPUT, dtype, shape) if builder.is_last_step else builder.allocate(dtype, prod(shape))
+        )
+
     def pack_signs(self) -> None:
         """Ends an op, and stores its result."""
         self.emit(Pending(Primitive.PACK_SIGNS))
-        shape, builder = (*self.shape[:-1], blocks_in(self.shape[-1], 8)), self.builder
-        sink = (
-            builder.output(MAIN_OUTPUT, "uint8", shape)
-            if builder.is_last_step
-            else builder.allocate("uint8", prod(shape))
-        )
-        self.store(sink)
-        self._source, self.dtype, self.shape, self.is_column = sink, "uint8", shape, False
+        shape = (*self.shape[:-1], blocks_in(self.shape[-1], 8))
+        self.store(sink := self.result("uint8", shape))
+        self.restart(sink, shape)
 
     def bounds(self, axis: int, block: int) -> "Traced":
         """The least and the greatest value of each block along an axis. They lie side by side on the last one."""
@@ -104,6 +115,21 @@ class Traced:
         rows = prod(self.shape[: axis + 1])
         self.builder.passes.append(Pass(self.materialize(), code, None, self.work, rows, width, width, bands=bands))
         return Traced(self.builder, pairs, shape, self.work)
+
+    def merged_rows(self, blocks: Blocks) -> tuple["Traced", Blocks]:
+        """A tensor in which each block lies within one row, and its blocks."""
+        merged = self.reshaped(self.shape)
+        for axis, block in enumerate(blocks[:-1]):
+            size = self.shape[axis]
+            if block is WHOLE or (
+                block > 4 * _BAND_ROWS and block >= size > 4 * _BAND_ROWS
+            ):  # One long band would be one thread's work.
+                merged = merged.bounds(axis, _BAND_ROWS) if size > 4 * _BAND_ROWS else merged
+                merged = merged.bounds(axis, merged.shape[axis]) if size > 1 else merged
+            elif block != 1:
+                merged = merged.bounds(axis, block)
+        values_per_column, last = merged.shape[-1] // self.shape[-1], blocks[-1]
+        return merged, (*(1,) * (self.rank - 1), last if last is WHOLE else last * values_per_column)
 
     def reshaped(self, shape: Shape) -> "Traced":
         """Another reader of the same values."""

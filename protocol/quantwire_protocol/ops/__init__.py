@@ -7,4 +7,5 @@ from quantwire_protocol.ops.scales import *
 from quantwire_protocol.ops.norms import *
 from quantwire_protocol.ops.quantize import *
 from quantwire_protocol.ops.embeddings import *
+from quantwire_protocol.ops.weights import *
 from quantwire_protocol.ops.chain import *

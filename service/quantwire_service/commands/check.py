@@ -8,7 +8,7 @@ from rich.table import Table
 from quantwire_kernels.backends.choose import reference_backend, tuned_backend
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.pipelines import Pipeline
-from quantwire_kernels.engine.sample_calls import make_call, random_array, sample_calls
+from quantwire_kernels.engine.sample_calls import make_call, random_array, sample_calls, weight_calls
 from quantwire_kernels.engine.warmup import COMMON_DTYPES, MismatchError, compare
 from quantwire_protocol.call import Call
 
@@ -39,7 +39,7 @@ def check(device: str, pipelines: dict[str, Pipeline]) -> int:
         return f"ok {_gigabytes_per_second(engine, call):6.1f}"
 
     for dtype in COMMON_DTYPES:
-        for label, call in sample_calls(ROWS, WIDTH, dtype).items():
+        for label, call in (sample_calls(ROWS, WIDTH, dtype) | weight_calls(ROWS, WIDTH, dtype)).items():
             rows.setdefault(label, []).append(cell(label, call))
     for name, pipeline in pipelines.items():
         rows[f"pipeline {name}"] = [cell(name, make_call(name, x=random_array(*pipeline.example(32))))]

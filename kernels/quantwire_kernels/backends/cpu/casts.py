@@ -46,10 +46,23 @@ def from_e2m1(nibbles: Any) -> Any:
 
 
 @inlined
+def _exponent(size: Any, least_exponent: int) -> Any:
+    return maximum(bits_as(size, np.int32) & 0x7F800000, (127 + least_exponent) << 23)
+
+
+@inlined
+def nearest_e2m1(sizes: Any) -> Any:
+    """As `from_e2m1(to_e2m1(sizes))`, for magnitudes."""
+    sizes = minimum(sizes, 6.0)
+    magic = bits_as(_exponent(sizes, 0) + (22 << 23), np.float32)
+    return sizes + magic - magic
+
+
+@inlined
 def _minifloat_code(values: Any, mantissa: int, least_exponent: int, most: float) -> Any:
     """The code of the saturated magnitude. Adding a power of two makes the hardware round at the last kept bit."""
     size = minimum(magnitude(values), most)
-    exponent = maximum(bits_as(size, np.int32) & 0x7F800000, (127 + least_exponent) << 23)
+    exponent = _exponent(size, least_exponent)
     magic = exponent + ((23 - mantissa) << 23)
     steps = bits_as(size + bits_as(magic, np.float32), np.int32) - magic
     return steps + ((exponent >> (23 - mantissa)) - ((127 + least_exponent) << mantissa))
@@ -59,6 +72,11 @@ def _minifloat_code(values: Any, mantissa: int, least_exponent: int, most: float
 def to_float8(values: Any, mantissa: int, least_exponent: int, most: float, nan_code: int) -> Any:
     code = where(values != values, nan_code, _minifloat_code(values, mantissa, least_exponent, most))
     return convert(code | ((bits_as(values, np.int32) >> 24) & 0x80), np.uint8)
+
+
+@inlined
+def to_e4m3(values: Any) -> Any:
+    return to_float8(values, 3, -6, 448.0, 0x7F)
 
 
 @inlined

@@ -54,11 +54,11 @@ class _Assembler:
     def add(self, instruction: Instruction) -> None:
         primitive, operands, number, dtype = instruction
         match primitive:
-            case Primitive.ADD | Primitive.SUB | Primitive.MUL | Primitive.DIV:
+            case Primitive.ADD | Primitive.SUB | Primitive.MUL | Primitive.DIV | Primitive.MAXIMUM | Primitive.COPYSIGN:
                 self._arithmetic(instruction)
             case Primitive.RINT | Primitive.FLOOR | Primitive.ONE_FOR_ZERO:
                 self._run.append({"opcode": Opcode[primitive.name], "place": Place.NUMBER})
-            case Primitive.PACK_SIGNS | Primitive.SUMMARIZE | Primitive.MERGE:
+            case Primitive.PACK_SIGNS | Primitive.SUMMARIZE | Primitive.MERGE | Primitive.GATHER:
                 pass  # The first is a kind of store, and the others have kernels of their own.
             case Primitive.CAST:
                 if dtype != "float64":  # Every float32 is a float64 already.
@@ -76,10 +76,9 @@ class _Assembler:
                 least, most = LIMITS[dtype]
                 self._reduce(primitive, operands, most=most, least=least if operands[1:] else 0)
             case Primitive.EXTENT:
-                (low,) = operands
-                self._reduce(primitive, (low, low))
-                self.records[-1]["offset"] = 4
-            case Primitive.COLUMN_BOUNDS:
+                self._reduce(primitive, (operands[0], operands[-1]))
+                self.records[-1]["offset"] = 4 if len(operands) == 1 else 0
+            case Primitive.SEARCH | Primitive.COLUMN_BOUNDS:
                 self._reduce(primitive, operands)
             case _:
                 assert_never(primitive)
@@ -115,7 +114,7 @@ class Encoded(NamedTuple):
 
 
 def _kind(pass_: Pass) -> Kind:
-    own = [Kind[each.name] for each in pass_.primitives & {Primitive.SUMMARIZE, Primitive.MERGE}]
+    own = [Kind[each.name] for each in pass_.primitives & {Primitive.SUMMARIZE, Primitive.MERGE, Primitive.GATHER}]
     return own[0] if own else Kind.FLOAT32 if pass_.work == "float32" else Kind.WIDE
 
 
@@ -183,6 +182,9 @@ def encode(pass_: Pass) -> Encoded:
         records, buffers = _float32_records(pass_)
     elif kind is Kind.WIDE:
         records = _wide_records(pass_)
+    elif kind is Kind.GATHER:
+        indices = [_indexed(each) | {"offset": each.start} for each in pass_.code[0].operands]
+        records = [_at(pass_.source, Place.SOURCE), *indices]
     else:
         results = [_at(each.buffer, Place.FIXED) | {"bits": BITS[each.buffer.dtype]} for each in pass_.code[0].operands]
         records = [_transfer("load", pass_.source.dtype, _at(pass_.source, Place.SOURCE)), *results]

@@ -16,6 +16,7 @@ PIECE = 16384
 SPARE = 2 * TILE + 256
 """Room for a copy of a tile of short rows."""
 STAGE_BYTES = 8 * LANES
+_GATHERED_ROWS, _GATHERED_COLUMNS = 512, 32  # A transposed source has a cache line in use for each column.
 _SUMMARY_COLUMNS = 768  # So that what is kept of them stays in the first-level cache.
 
 
@@ -23,6 +24,8 @@ def tile_shape(pass_: Pass, grid: Grid) -> tuple[int, int]:
     """Several whole rows, or part of one. A reduction's rows and blocks are never cut."""
     if Primitive.SUMMARIZE in pass_.primitives:
         return 1, min(grid.width, _SUMMARY_COLUMNS)
+    if Primitive.GATHER in pass_.primitives:
+        return min(grid.rows, _GATHERED_ROWS), min(grid.width, _GATHERED_COLUMNS)
     if Primitive.MERGE in pass_.primitives:
         return grid.rows, min(grid.width, grid.block * max(1, _SUMMARY_COLUMNS // grid.block))
     if grid.width <= WIDEST_SHARED_ROW and not (pass_.packs and grid.width % 8):

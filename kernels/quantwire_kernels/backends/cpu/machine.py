@@ -12,6 +12,7 @@ import numpy as np
 from quantwire_kernels.backends.cpu import casts
 from quantwire_kernels.backends.cpu.simd import (
     any_lane,
+    bits_as,
     compiled,
     convert,
     floor,
@@ -20,6 +21,8 @@ from quantwire_kernels.backends.cpu.simd import (
     inlined,
     lane_numbers,
     load,
+    magnitude,
+    maximum,
     packed,
     pointer,
     prefetch,
@@ -40,10 +43,14 @@ class Opcode(IntEnum):
     SUB = auto()
     MUL = auto()
     DIV = auto()
+    MAXIMUM = auto()
+    COPYSIGN = auto()
     ADD_NUMBER = auto()
     SUB_NUMBER = auto()
     MUL_NUMBER = auto()
     DIV_NUMBER = auto()
+    MAXIMUM_NUMBER = auto()
+    COPYSIGN_NUMBER = auto()
     RESCALE = auto()
     """Like RESCALE_BY_DIVIDING: finishes a norm, with the four numbers that its reduction has left."""
     RESCALE_BY_DIVIDING = auto()
@@ -80,6 +87,7 @@ class Opcode(IntEnum):
     STORE_UINT8 = auto()
     STORE_INT4 = auto()
     STORE_UINT4 = auto()
+    STORE_FLOAT8_E8M0FNU = auto()
     STORE_SIGNS = auto()
 
 
@@ -101,6 +109,11 @@ def _put(address: int, vector: Any, past_cache: bool) -> None:
         store_past_cache(address, vector)
     else:
         store(address, vector)
+
+
+@inlined
+def _with_sign(vector: Any, bits: Any) -> Any:
+    return bits_as(bits_as(magnitude(vector), np.int32) | (bits & -0x80000000), np.float32)
 
 
 @inlined
@@ -140,6 +153,10 @@ def run(slots: Any, start: int, stop: int, elements: int, hints: Hints) -> None:
                 v = v * load(at, np.float32, LANES)
             elif opcode == Opcode.DIV:
                 v = v / load(at, np.float32, LANES)
+            elif opcode == Opcode.MAXIMUM:
+                v = maximum(v, load(at, np.float32, LANES))
+            elif opcode == Opcode.COPYSIGN:
+                v = _with_sign(v, load(at, np.int32, LANES))
             elif opcode == Opcode.ADD_NUMBER:
                 v = v + pointer(at, np.float32)[0]
             elif opcode == Opcode.SUB_NUMBER:
@@ -148,6 +165,10 @@ def run(slots: Any, start: int, stop: int, elements: int, hints: Hints) -> None:
                 v = v * pointer(at, np.float32)[0]
             elif opcode == Opcode.DIV_NUMBER:
                 v = v / pointer(at, np.float32)[0]
+            elif opcode == Opcode.MAXIMUM_NUMBER:
+                v = maximum(v, pointer(at, np.float32)[0])
+            elif opcode == Opcode.COPYSIGN_NUMBER:
+                v = _with_sign(v, splat(pointer(at, np.int32)[0], LANES))
             elif opcode == Opcode.RESCALE:
                 numbers = pointer(at, np.float32)
                 v = (v * numbers[0] - numbers[1] - numbers[2]) * numbers[3]
@@ -205,11 +226,13 @@ def run(slots: Any, start: int, stop: int, elements: int, hints: Hints) -> None:
             elif opcode == Opcode.STORE_BFLOAT16:
                 _put(at, casts.to_bfloat16(v), past_cache)
             elif opcode == Opcode.STORE_FLOAT8_E4M3FN:
-                _put(at, casts.to_float8(v, 3, -6, 448.0, 0x7F), past_cache)
+                _put(at, casts.to_e4m3(v), past_cache)
             elif opcode == Opcode.STORE_FLOAT8_E5M2:
                 _put(at, casts.to_float8(v, 2, -14, 57344.0, 0x7E), past_cache)
             elif opcode == Opcode.STORE_FLOAT4_E2M1FN:
                 _put(at, casts.pack(casts.to_e2m1(v)), past_cache)
+            elif opcode == Opcode.STORE_FLOAT8_E8M0FNU:
+                _put(at, convert(bits_as(v, np.int32) >> 23, np.uint8), past_cache)
             elif opcode == Opcode.STORE_INT16:
                 _put(at, convert(casts.to_integer(v, -32768.0, 32767.0), np.uint16), past_cache)
             elif opcode == Opcode.STORE_UINT16:

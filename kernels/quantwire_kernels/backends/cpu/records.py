@@ -17,6 +17,7 @@ class Kind(IntEnum):
     WIDE = auto()
     SUMMARIZE = auto()
     MERGE = auto()
+    GATHER = auto()
 
 
 class Step(IntEnum):

@@ -40,6 +40,7 @@ class Reduction(IntEnum):
     L2 = auto()
     FIT = auto()
     EXTENT = auto()
+    SEARCH = auto()
     COLUMN_BOUNDS = auto()
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from quantwire_kernels.backends.cpu import columns, summaries, wide
+from quantwire_kernels.backends.cpu import columns, gather, summaries, wide
 from quantwire_kernels.backends.cpu.records import Kind
 from quantwire_kernels.backends.cpu.simd import compiled, copy_bytes, inlined, pointer, prefetch
 from quantwire_kernels.backends.cpu.tiles import Tile, Workspace, run_tile
@@ -70,6 +70,8 @@ def run_tiles(
             run_tile(head, records, slots, spaces, placed, tile, stats, laid_out)
         elif head.kind == Kind.WIDE:
             wide.run_tile(head, records, slots, spaces, placed, tile)
+        elif head.kind == Kind.GATHER:
+            gather.run_tile(head, records, spaces, workspace.spare, tile)
         else:
             summaries.merge(head, records, spaces, column, width)
         column += width

@@ -283,6 +283,12 @@ def packed(_: Any, mask: Any) -> Any:
     return result(mask), emit
 
 
+@_intrinsic
+def evens_first(_: Any, vector: Any) -> Any:
+    order = [*range(0, vector.lanes, 2), *range(1, vector.lanes, 2)]
+    return vector(vector), lambda context, builder, _, args: _shuffle(builder, args[0], args[0], order)
+
+
 def _lanewise(name: str) -> Any:
     def definition(_: Any, vector: Any) -> Any:
         return vector(vector), lambda context, builder, _, args: _call(

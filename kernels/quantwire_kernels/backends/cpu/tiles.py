@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantwire_kernels.backends.cpu import columns, layout, machine, reductions, short_rows
+from quantwire_kernels.backends.cpu import columns, layout, machine, reductions, search, short_rows
 from quantwire_kernels.backends.cpu.layout import STAGE_BYTES
 from quantwire_kernels.backends.cpu.machine import LANES, Hints
 from quantwire_kernels.backends.cpu.records import Place
@@ -218,7 +218,10 @@ def _reduce(head: Any, records: Any, start: int, spaces: Any, workspace: Any, ti
     if load.reduction == Reduction.COLUMN_BOUNDS:
         columns.include(stats, rows, tile.rows, tile.width)
         return
-    if load.reduction == Reduction.FIT or load.reduction == Reduction.EXTENT:
+    if load.reduction == Reduction.SEARCH:
+        first, per_row = tile.column // head.block, tile.width // head.block
+        search.best_scales(rows, workspace.spare, tile.rows * per_row, address_of(stats))
+    elif load.reduction == Reduction.FIT or load.reduction == Reduction.EXTENT:
         first, per_row = tile.column // head.block, (tile.width + head.block - 1) // head.block
         symmetric, count = results == 1, tile.rows * per_row
         if head.block < SHORT // 2 and tile.width % head.block == 0 and count * head.block <= 2 * layout.TILE:

@@ -95,7 +95,8 @@ class TritonKernel(DeviceKernel):
 
     def grain(self, grid: Grid) -> int | None:
         """Pieces are cut by elements, so the source and the sink must have as many."""
-        return None if grid.pitch or self._specialisation.variant.packs else self._coverage(grid).stretch.elements
+        variant = self._specialisation.variant
+        return None if grid.pitch or variant.packs or variant.gathers else self._coverage(grid).stretch.elements
 
     def overruns(self, grid: Grid) -> set[int]:
         return {buffer.space for buffer in self._specialisation.buffers if self._coverage(grid).overruns}

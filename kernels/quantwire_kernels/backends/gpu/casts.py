@@ -73,6 +73,18 @@ def _from_half(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_e4m3(codes: tl.tensor) -> tl.tensor:
+    """Its fields, moved into a float16, are its value over 256, subnormals included."""
+    half = (codes.to(tl.int8).to(tl.int32) << 7) & 0xBF80
+    return _from_half(tl.where((half & 0x3F80) == 0x3F80, half | 0x7E00, half)) * 256.0
+
+
+@triton.jit
+def from_e2m1(codes: tl.tensor) -> tl.tensor:
+    return _from_half((codes.to(tl.int32) << 28 >> 19) & 0x8E00) * 16384.0
+
+
+@triton.jit
 def widen(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """A 4-bit value is in the low half of its byte."""
     if FORMAT.is_native:
@@ -82,11 +94,9 @@ def widen(stored: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     elif FORMAT.name == "float8_e5m2":
         values = _from_half(stored.to(tl.int32) << 8)
     elif FORMAT.name == "float8_e4m3fn":
-        # Its fields, moved into a float16, are its value over 256, subnormals included.
-        half = (stored.to(tl.int8).to(tl.int32) << 7) & 0xBF80
-        values = _from_half(tl.where((half & 0x3F80) == 0x3F80, half | 0x7E00, half)) * 256.0
+        values = from_e4m3(stored)
     elif FORMAT.name == "float4_e2m1fn":
-        values = _from_half((stored.to(tl.int32) << 28 >> 19) & 0x8E00) * 16384.0
+        values = from_e2m1(stored)
     elif FORMAT.name == "float8_e8m0fnu":
         values = as_float(tl.where(stored == 255, 0x7FC00000, tl.maximum(stored.to(tl.int32) << 23, 0x400000)))
     elif FORMAT.name == "int4":
@@ -109,6 +119,16 @@ def _minifloat_code(
 
 
 @triton.jit
+def to_e4m3(values: tl.tensor) -> tl.tensor:
+    return tl.where(values != values, 0x7F, _minifloat_code(values, 3, -6, 448.0)) | (as_bits(values) >> 24) & 0x80
+
+
+@triton.jit
+def to_e2m1(values: tl.tensor) -> tl.tensor:
+    return tl.where(values != values, 0, _minifloat_code(values, 1, 0, 6.0) | (as_bits(values) >> 28) & 8)
+
+
+@triton.jit
 def narrow(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     bits = as_bits(values)
     is_nan = values != values
@@ -119,11 +139,13 @@ def narrow(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     elif FORMAT.name == "bfloat16":
         stored = tl.where(is_nan, bits | 0x400000, bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
     elif FORMAT.name == "float8_e4m3fn":
-        stored = tl.where(is_nan, 0x7F, _minifloat_code(values, 3, -6, FORMAT.most)) | (bits >> 24) & 0x80
+        stored = to_e4m3(values)
     elif FORMAT.name == "float8_e5m2":
         stored = tl.where(is_nan, 0x7E, _minifloat_code(values, 2, -14, FORMAT.most)) | (bits >> 24) & 0x80
+    elif FORMAT.name == "float8_e8m0fnu":
+        stored = bits >> 23
     elif FORMAT.name == "float4_e2m1fn":
-        stored = tl.where(is_nan, 0, _minifloat_code(values, 1, 0, FORMAT.most) | (bits >> 28) & 8)
+        stored = to_e2m1(values)
     else:
         clamped = tl.minimum(tl.maximum(tl.where(is_nan, 0.0, values), FORMAT.least), FORMAT.most)
         stored = as_bits(clamped + _INTEGER_MAGIC)

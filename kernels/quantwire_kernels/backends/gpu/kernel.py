@@ -9,9 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from quantwire_kernels.backends.gpu.casts import as_float, narrow, rint, widen
+from quantwire_kernels.backends.gpu.casts import as_bits, as_float, narrow, rint, widen
 from quantwire_kernels.backends.gpu.columns import column_bounds
 from quantwire_kernels.backends.gpu.division import divide
+from quantwire_kernels.backends.gpu.gather import gather
 from quantwire_kernels.backends.gpu.memory import (
     BLOCK,
     ROWS,
@@ -30,6 +31,7 @@ from quantwire_kernels.backends.gpu.memory import (
     tile_at,
     word,
 )
+from quantwire_kernels.backends.gpu.search import best_scales
 from quantwire_kernels.backends.gpu.statistics import (
     Extent,
     Fitted,
@@ -75,7 +77,7 @@ def _finish_norm(
 def _finish_blocks(extent: Extent, fitted: Fitted, launch: Launch, place: Origin | Tile, CODE: tl.constexpr) -> Fitted:
     if CODE.primitive == "extent":
         store_operand(-as_float(extent.below), launch, place, CODE.first, 0)
-        store_operand(as_float(extent.above), launch, place, CODE.first, 1)
+        store_operand(as_float(extent.above), launch, place, CODE.last, 2 - CODE.operand_count)
     else:
         tl.static_assert(CODE.primitive == "fit")
         fitted = fit(extent, CODE.format, CODE.is_symmetric)
@@ -128,6 +130,10 @@ def _arithmetic(
         values -= operand
     elif CODE.primitive == "mul":
         values *= operand
+    elif CODE.primitive == "maximum":
+        values = tl.maximum(values, operand)
+    elif CODE.primitive == "copysign":
+        values = as_float(as_bits(values) & 0x7FFFFFFF | as_bits(operand) & -0x80000000)
     else:
         tl.static_assert(CODE.primitive == "div", "the kernel lacks this primitive")
         if CODE.is_by_element:
@@ -144,6 +150,8 @@ def _apply(
     """One instruction. Returns the values, and what has been fitted so far."""
     if CODE.is_norm:
         values = _normalize(values, norm, launch, tile, V, CODE)
+    elif CODE.primitive == "search":
+        store_operand(best_scales(values), launch, tile, CODE.first, 0)
     elif CODE.reduces_blocks:
         if not V.loops:
             extent = extents(_padded_with_zeros(values, tile, CODE), CODE.is_symmetric)
@@ -259,6 +267,8 @@ def fused(addresses, words, first_program, V: tl.constexpr) -> None:  # type: ig
     launch, program = Launch(addresses, words), tl.program_id(0) + first_program
     if V.summarizes:
         summarize(program, launch, V, V.code[0].first)
+    elif V.gathers:
+        gather(origin_of(program, launch, V), launch, V, V.code[0])
     elif V.banded:
         column_bounds(program, launch, V, V.code[0].first)
     else:

@@ -138,7 +138,7 @@ def store_signs(values: tl.tensor, launch: Launch, tile: Tile, V: tl.constexpr) 
 
 
 @triton.jit
-def _term(launch: Launch, row: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
+def term_of(launch: Launch, row: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
     if TERM.divides:
         row //= word(launch, TERM.inner_word)
     if TERM.wraps:
@@ -152,7 +152,7 @@ def _index(launch: Launch, tile: Tile, OPERAND: tl.constexpr) -> tl.tuple:
     index = tl.zeros([1, 1, 1], tl.int64)
     exists = index == 0
     for term in tl.static_range(OPERAND.term_count):
-        index = index + _term(launch, tile.row, OPERAND.terms[term])
+        index = index + term_of(launch, tile.row, OPERAND.terms[term])
         exists = tile.row < word(launch, ROWS)
     if OPERAND.per == "block":
         index = index + tile.block * word(launch, OPERAND.stride_word)

@@ -45,6 +45,7 @@ class StaticAccess:
     format: Format
     per: str
     stride_word: int
+    start_word: int
     terms: tuple[StaticTerm, ...]
     at_hand: str
     """`scale` or `zero_point` if this pass has just fitted it, and so need not load it."""
@@ -64,6 +65,7 @@ class StaticInstruction:
     operand_count = property(lambda self: len(self.operands))
     first = property(lambda self: self.operands[0])
     second = property(lambda self: self.operands[1])
+    last = property(lambda self: self.operands[-1])
     is_by_element = property(lambda self: any(operand.per == "element" for operand in self.operands))
     is_norm = property(lambda self: self.primitive in NORMS)
     reduces_blocks = property(lambda self: self.primitive in BLOCK_REDUCTIONS)
@@ -104,6 +106,7 @@ class Variant:
     code_length = property(lambda self: len(self.code))
     packs = property(lambda self: any(each.primitive == Primitive.PACK_SIGNS for each in self.code))
     summarizes = property(lambda self: any(each.primitive == Primitive.SUMMARIZE for each in self.code))
+    gathers = property(lambda self: any(each.primitive == Primitive.GATHER for each in self.code))
     has_sink = property(lambda self: self.sink is not None)
 
 
@@ -162,7 +165,7 @@ def choose_tiling(pass_: Pass) -> Tiling:
         return Tiling(rows, blocks, columns, _warps(2 * rows * blocks * columns))
     if pass_.flat:
         return Tiling(1, 1, 2048, 4)
-    columns = min(columns, 256)
+    columns = min(columns, 32 if Primitive.GATHER in pass_.primitives else 256)  # Transposing wants a square tile.
     if Primitive.SUMMARIZE in pass_.primitives:  # It keeps much for each element.
         return Tiling(1024 // columns, 1, columns, 4)
     blocks = min(blocks, 256 // columns)
@@ -197,6 +200,7 @@ class _Arguments:
             format=format_of(access.buffer.dtype, self._capability),
             per=access.per,
             stride_word=self._word(access.stride),
+            start_word=self._word(access.start),
             terms=terms,
             at_hand=self._at_hand.get(access.buffer, ""),
         )

@@ -91,9 +91,7 @@ def _bound(name: str, value: object, x: Traced) -> tuple[Input | Number, Operand
         return number, number
     tensor, operand = _along_last_axis(name, value, x)
     if tensor.dtype == "float64":
-        operand = operand._replace(
-            buffer=x.builder.convert(tensor.buffer, x.builder.allocate("float32", prod(tensor.shape)))
-        )
+        operand = operand._replace(buffer=x.builder.in_float32(tensor.buffer))
     return tensor, operand
 
 

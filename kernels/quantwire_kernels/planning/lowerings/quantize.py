@@ -15,8 +15,6 @@ from quantwire_protocol.dtypes import BITS, FLOATS, INTEGERS, LIMITS, MINIFLOATS
 from quantwire_protocol.errors import ArgumentError
 from quantwire_protocol.tensor import WHOLE, Blocks
 
-_BAND_ROWS = 256
-
 
 def _begin_quantizing(x: Traced) -> None:
     if x.dtype not in (*FLOATS, "int32"):
@@ -126,7 +124,7 @@ def _dynamic_quantize(op: ops.DynamicQuantize, x: Traced) -> None:
     elif op.per_tensor and x.rank:
         _fit_to(_extents(x), (WHOLE,), fitted, op.dtype)
     elif any(block != 1 for block in op.blocks(x.rank)[:-1]):
-        _fit_to(*_merged_rows(x, blocks), fitted, op.dtype)
+        _fit_to(*x.merged_rows(blocks), fitted, op.dtype)
     else:
         x.emit(Pending(Primitive.FIT, fitted, dtype=op.dtype))
     _quantize(x, scale, zero_point, op.dtype)
@@ -145,19 +143,3 @@ def _extents(x: Traced) -> Traced:
     flat.emit(Pending(Primitive.EXTENT, (Operand(pairs, (TILE_WIDTH,)),)))
     flat.store(None)
     return Traced(x.builder, pairs, (pairs.length,), x.work)
-
-
-def _merged_rows(x: Traced, blocks: Blocks) -> tuple[Traced, Blocks]:
-    """A tensor in which each block of x lies within one row, and its blocks."""
-    merged = x.reshaped(x.shape)
-    for axis, block in enumerate(blocks[:-1]):
-        size = x.shape[axis]
-        if block is WHOLE or (
-            block > 4 * _BAND_ROWS and block >= size > 4 * _BAND_ROWS
-        ):  # One long band would be one thread's work.
-            merged = merged.bounds(axis, _BAND_ROWS) if size > 4 * _BAND_ROWS else merged
-            merged = merged.bounds(axis, merged.shape[axis]) if size > 1 else merged
-        elif block != 1:
-            merged = merged.bounds(axis, block)
-    values_per_column, last = merged.shape[-1] // x.shape[-1], blocks[-1]
-    return merged, (*(1,) * (x.rank - 1), last if last is WHOLE else last * values_per_column)

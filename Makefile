@@ -15,7 +15,7 @@ test-card: .venv/dev.installed .scratch/triton-oldest .scratch/triton-newest
 		-k 'not (kernels and cpu) and not test_compilation' $(ARGS)
 
 test-models: .venv/dev.installed
-	$(BIN)/pytest -q -m models $(ARGS)
+	$(BIN)/pytest -q -n 2 -m models $(ARGS)
 
 test-deploy: .venv/dev.installed .venv/ray.installed .scratch/tools/bin/hadolint
 	$(BIN)/pytest -q -m deploy $(ARGS)

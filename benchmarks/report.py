@@ -285,6 +285,38 @@ def local_tables():
     }
 
 
+def checkpoint_tables():
+    def timing(runs):
+        ours, peer = runs["quantwire"], runs["peer"]
+        return f"{ours['seconds']:.1f} ({times(peer['seconds'] / ours['seconds'])})"
+
+    def peaks(row, who):
+        return f"{max(row[way][who]['peak_mib'] for way in ('quantize', 'dequantize')):,.0f}"
+
+    def judged(row, key, digits):
+        return f"{row['quantwire'][key]:.{digits}f}" + (f" ({row['peer'][key]:.{digits}f})" if "peer" in row else "")
+
+    speeds = [
+        [
+            f"`{row['format']}`",
+            timing(row["quantize"]),
+            timing(row["dequantize"]),
+            peaks(row, "quantwire"),
+            peaks(row, "peer"),
+        ]
+        for row in load("checkpoints")["formats"]
+    ]
+    qualities = [
+        [f"`{row['format']}`", judged(row, "megabytes", 0), judged(row, "error", 5), judged(row, "perplexity", 2)]
+        for row in load("checkpoint_quality")["formats"]
+    ]
+    head = ["Format", "Quantize, s (the peer takes)", "Back to bfloat16, s (the peer takes)", "Peak MiB", "The peer's"]
+    return {
+        "checkpoints": table(head, speeds),
+        "checkpoint quality": table(["Format", "MB", "Error", "Perplexity"], qualities),
+    }
+
+
 def chart():
     sizes = load("servers")["sizes"]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "quantwire", "font.size": 9})
@@ -312,8 +344,9 @@ def main():
         | sweep_tables()
         | load_tables()
         | local_tables()
+        | checkpoint_tables()
     )
-    for page in (ROOT / "README.md", ROOT / "docs" / "performance.md"):
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         marked = r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)"
         page.write_text(
             re.sub(marked, lambda found: f"{found[1]}{tables[found[2]]}\n{found[3]}", page.read_text(), flags=re.S)

@@ -7,7 +7,20 @@ if __name__ == "__main__":
     for name in [
         *(
             sys.argv[1:]
-            or ["servers", "one_host", "ways_in", "local", "embeddings", "card", "kernels", "sweep", "files", "soak"]
+            or [
+                "servers",
+                "one_host",
+                "ways_in",
+                "local",
+                "embeddings",
+                "card",
+                "kernels",
+                "sweep",
+                "files",
+                "soak",
+                "checkpoints",
+                "checkpoint_quality",
+            ]
         ),
         "report",
     ]:

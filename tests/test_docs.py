@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 
 from quantwire_kernels.engine.pipeline_file import load_pipelines
 from quantwire_service.settings import Settings
+from tests.checkpoints.folders import FLOATS
 from tests.support.bodies import fixed_lists
 from tests.support.server import ROOT, environment, write_pipelines
 
@@ -32,8 +33,23 @@ def blocks(language):
     ]
 
 
+@pytest.fixture
+def folder(tmp_path):
+    """With the files that the examples name."""
+    pq.write_table(
+        pa.table({"embedding": fixed_lists(np.ones((1000, 8), np.float32))}), tmp_path / "embeddings.parquet"
+    )
+    (tmp_path / "corpus").mkdir()
+    shutil.copy(tmp_path / "embeddings.parquet", tmp_path / "corpus" / "part-0.parquet")
+    weights = {"a.weight": torch.ones(576, 256).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.ones(5, 2)}
+    save_file(weights, tmp_path / "fp8.safetensors")
+    shutil.copytree(FLOATS, tmp_path / "model")
+    return tmp_path
+
+
 @pytest.mark.parametrize("text", blocks("pycon"))
-def test_python(server, qw, text):
+def test_python(server, qw, text, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     test = doctest.DocTestParser().get_doctest(
         text.replace(":8000", f":{server.port}"), {"np": np, "qw": qw}, "", "", 0
     )
@@ -42,18 +58,11 @@ def test_python(server, qw, text):
 
 
 @pytest.mark.parametrize("text", blocks("console"))
-def test_shell(server, tmp_path, text):
-    pq.write_table(
-        pa.table({"embedding": fixed_lists(np.ones((1000, 8), np.float32))}), tmp_path / "embeddings.parquet"
-    )
-    (tmp_path / "corpus").mkdir()
-    shutil.copy(tmp_path / "embeddings.parquet", tmp_path / "corpus" / "part-0.parquet")
-    weights = {"a.weight": torch.ones(576, 256).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.ones(5, 2)}
-    save_file(weights, tmp_path / "fp8.safetensors")
+def test_shell(server, folder, text):
     variables = environment(QUANTWIRE_URL=server.url, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    for command, expected in re.findall(r"^\$ (.*)\n(.*)", text.replace(":8000", f":{server.port}"), re.M):
-        printed = subprocess.check_output(command, shell=True, cwd=tmp_path, env=variables, text=True)
-        assert doctest.OutputChecker().check_output(expected, printed.strip(), doctest.ELLIPSIS), printed
+    for command, expected in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text.replace(":8000", f":{server.port}"), re.M):
+        printed = subprocess.check_output(command, shell=True, cwd=folder, env=variables, text=True)
+        assert doctest.OutputChecker().check_output(expected.strip(), printed.strip(), doctest.ELLIPSIS), printed
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))

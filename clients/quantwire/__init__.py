@@ -1,6 +1,7 @@
 """The Quantwire SDK."""
 
 from quantwire import ops
+from quantwire.checkpoints.api import convert
 from quantwire.client import AsyncClient, Client
 from quantwire_protocol import VERSION as __version__  # noqa: F401
 from quantwire_protocol.errors import (
@@ -29,5 +30,6 @@ __all__ = [
     "TooLargeError",
     "TransportError",
     "UnavailableError",
+    "convert",
     "ops",
 ]

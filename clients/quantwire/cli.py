@@ -5,6 +5,8 @@ import re
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -14,8 +16,11 @@ from rich.filesize import decimal
 from rich.progress import Progress
 from rich.table import Table
 
+from quantwire.checkpoints.conversion import Conversion
+from quantwire.checkpoints.folder import is_checkpoint
+from quantwire.checkpoints.report import summary
+from quantwire.checkpoints.routes import TARGETS, Options
 from quantwire.client import DEFAULT_URL, Client
-from quantwire.files import apply as files
 from quantwire.files.drafts import ENDING_SIGNALS
 from quantwire.files.settings import Settings
 from quantwire_protocol import VERSION
@@ -64,6 +69,20 @@ def _client(url: str | None, api_key: str | None, pipelines: Path | None) -> Cli
     return client
 
 
+@contextmanager
+def _progress_bar(label: str) -> Iterator[Callable[[float], None]]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(label, total=1)
+
+        def advance(fraction: float) -> None:
+            if _signals:  # Its exception was dropped, as pyarrow drops any while it imports pandas.
+                _end(_signals[0])
+            progress.advance(task, fraction)
+
+        yield advance
+
+
 def _print_version(is_asked: bool) -> None:
     if is_asked:
         print(f"quantwire {VERSION}")
@@ -72,7 +91,7 @@ def _print_version(is_asked: bool) -> None:
 
 @app.callback()
 def quantwire(version: Annotated[bool, typer.Option("--version", callback=_print_version)] = False) -> None:
-    """Runs quantization ops over files, on a Quantwire server or in this process."""
+    """Runs quantization ops over files and checkpoints, on a Quantwire server or in this process."""
 
 
 @app.command()
@@ -101,26 +120,52 @@ def apply(
     pipelines: Pipelines = None,
 ) -> None:
     """Runs an op or a pipeline over a file or a folder. OUT appears only on success, and a file may be IN."""
+    from quantwire.files import apply as files  # pyarrow is slow to import.
+
     started = time.monotonic()
     files.require_known(source)  # Mistakes show before an engine is started.
+    if is_checkpoint(source):
+        raise ArgumentError(f"{source} is a checkpoint; for that, use quantwire convert")
+    if source.suffix == ".safetensors" and is_checkpoint(source.parent):
+        print(
+            "quantwire: IN is part of a checkpoint, and apply leaves its config and its other shards as they are; "
+            "for a model that loads, use quantwire convert on the folder",
+            file=sys.stderr,
+        )
     given = Settings(settings or [])
-    console = Console(stderr=True)
-    with (
-        _client(url, api_key, pipelines) as client,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
-    ):
-        task = progress.add_task(op, total=1)
-
-        def advance(fraction: float) -> None:
-            if _signals:  # Its exception was dropped, as pyarrow drops any while it imports pandas.
-                _end(_signals[0])
-            progress.advance(task, fraction)
-
+    with _client(url, api_key, pipelines) as client, _progress_bar(op) as advance:
         run = files.apply(client.transport, op, source, target, columns or [], given, advance)
     for note in run.notes:
         print(note)
     seconds, size = time.monotonic() - started, run.source_bytes
     print(f"{target}: {run.rows:,} rows, {decimal(size)} in {seconds:.1f} s, {decimal(int(size / seconds))}/s")
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A Hugging Face checkpoint folder.")],
+    target: Annotated[Path, typer.Option("--output", "-o", metavar="TARGET", help="A new folder.")],
+    to: Annotated[str, typer.Option(metavar="FORMAT", help=f"One of {', '.join(TARGETS)}.")],
+    group_size: Annotated[
+        int | None, typer.Option(help="Weights that share a scale. By default the largest usual size that fits.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Modules to leave unquantized. It may be repeated.")
+    ] = None,
+    signed_scales: Annotated[
+        bool, typer.Option("--signed-scales", help="For w4a16: less error, but one path of vLLM misreads them.")
+    ] = False,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write each layer's error.")] = None,
+    url: Annotated[
+        str | None, typer.Option(envvar="QUANTWIRE_URL", help="A server, or unix://PATH. By default this process.")
+    ] = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Quantizes or dequantizes a whole checkpoint. TARGET appears only on success."""
+    conversion = Conversion(source, target, Options(to.lower(), group_size, skip or [], signed_scales), report)
+    with _client(url, api_key, None) if url else Client.local("cpu") as client, _progress_bar(to) as advance:
+        done = conversion.run(client.transport, advance)
+    print(*summary(done), sep="\n")
 
 
 @app.command()

@@ -207,10 +207,10 @@ def test_a_signal_ends_the_run_even_if_its_exception_is_dropped(tmp_path, server
     np.save(tmp_path / "x.npy", X)
     before = contents(tmp_path)
     careless = (
-        "import signal, contextlib, quantwire.cli as cli\n"
+        "import signal, contextlib, quantwire.cli as cli, quantwire.files.apply as files\n"
         "def drop(_):\n"
         "    with contextlib.suppress(BaseException): signal.raise_signal(signal.SIGTERM)\n"
-        "cli.files.require_known = drop; cli.main()"
+        "files.require_known = drop; cli.main()"
     )
     command = [sys.executable, "-c", careless, "apply", "dynamic_quantize", "x.npy", "-o", "x.npy", "--url", server.url]
     assert subprocess.run(command, cwd=tmp_path, env=environment(), check=False).returncode == 128 + signal.SIGTERM

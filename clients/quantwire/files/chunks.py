@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from quantwire import arrays, calls, splitting
-from quantwire.files.run import PIECE_BYTES, FileRun, overlapped
+from quantwire.files.overlap import overlapped
+from quantwire.files.run import PIECE_BYTES, FileRun
 from quantwire.files.tensor_file import TensorFile
 from quantwire_protocol.codecs.document import read_call
 from quantwire_protocol.tensor import Shape, Tensor, Tensors

@@ -5,6 +5,7 @@ import secrets
 import shutil
 import signal
 import stat
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,7 +29,8 @@ def were_published_together(first: Path, second: Path) -> bool:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in ENDING_SIGNALS}
+    numbers = ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
     try:
         yield
     finally:

@@ -1,11 +1,9 @@
-"""What every kind of file shares: the arguments, overlapping calls, and progress."""
+"""What every kind of file shares: the arguments and progress."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -13,10 +11,7 @@ from quantwire.files.drafts import Drafts
 from quantwire.files.summaries import Summaries
 from quantwire.transports.base import Transport
 
-T = TypeVar("T")
-R = TypeVar("R")
 PIECE_BYTES = 16 << 20
-CALLS_IN_FLIGHT = 2
 
 
 @dataclass
@@ -44,18 +39,3 @@ class FileRun:
     def advance(self, rows: int, fraction: float) -> None:
         self.rows += rows
         self.on_progress(fraction * self.share)
-
-
-def overlapped(call: Callable[[T], R], pieces: Iterable[T]) -> Iterator[R]:
-    """Results in order. The caller reads and writes while calls are out."""
-    pool = ThreadPoolExecutor(CALLS_IN_FLIGHT)
-    pending: deque[Future[R]] = deque()
-    try:
-        for piece in pieces:
-            pending.append(pool.submit(call, piece))
-            if len(pending) > CALLS_IN_FLIGHT:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

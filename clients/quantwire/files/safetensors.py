@@ -102,18 +102,13 @@ def apply_safetensors(run: FileRun) -> None:
                 spool.append(output_name(name, output, header.entries), output, result)
 
         _compute(run, header, keep)
-        # Widest elements first, so that every tensor is aligned.
-        ordered = dict(sorted((header.entries | spool.entries).items(), key=lambda item: -_element_bits(item[1].code)))
+        ordered = safetensors.aligned(header.entries | spool.entries)
         target.write(safetensors.write_header(ordered, header.metadata))
         for name, entry in ordered.items():
             if name in spool.places:
                 _copy(spool.file, spool.places[name], target)
             else:
                 _copy(source, [range(entry.start, entry.stop)], target)
-
-
-def _element_bits(code: str) -> int:
-    return int(found[0]) if (found := re.search(r"\d+", code)) else 8
 
 
 def _copy(source: IO[bytes], places: Iterable[range], target: Any) -> None:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from quantwire.files.run import PIECE_BYTES, FileRun, overlapped
+from quantwire.files.overlap import overlapped
+from quantwire.files.run import PIECE_BYTES, FileRun
 from quantwire.files.summaries import Summaries
 from quantwire.tables import TableCall
 from quantwire_protocol.codecs.arrow.table import Rows

@@ -6,8 +6,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from quantwire_protocol import safetensors
+from quantwire_protocol.dtypes import NUMPY
 from quantwire_protocol.errors import QuantwireError, show
 from quantwire_protocol.tensor import Shape, Spec, Tensor
+
+_MAPPED_BYTES = 16 << 20
 
 
 class TensorFile(NamedTuple):
@@ -32,6 +35,18 @@ class TensorFile(NamedTuple):
         data = np.fromfile(self.path, np.uint8, place.stop - place.start, offset=self.start + place.start)
         spec.require_bytes(len(data))  # The file may have shrunk.
         return Tensor(*spec, data)
+
+    def columns(self, span: range) -> Tensor:
+        """Of a matrix. It is mapped a band at a time, so that memory does not grow with the rest of it."""
+        rows, width = self.shape
+        element, found = NUMPY[self.dtype], np.empty((rows, len(span)), NUMPY[self.dtype])
+        row_bytes = width * element.itemsize
+        for top in range(0, rows, height := max(_MAPPED_BYTES // row_bytes, 1)):
+            band = found[top : top + height]
+            band[:] = np.memmap(self.path, element, "r", self.start + top * row_bytes, (len(band), width))[
+                :, span.start : span.stop
+            ]
+        return Tensor.from_numpy(found)
 
 
 def in_safetensors(path: Path, name: str, entry: safetensors.Entry) -> TensorFile:

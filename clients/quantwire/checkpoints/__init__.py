@@ -1,0 +1,1 @@
+"""Converts Hugging Face checkpoint folders. It names, routes and writes tensors, and ops do the arithmetic."""

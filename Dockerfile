@@ -19,7 +19,7 @@ RUN grep '^torch==' constraints.txt > torch.txt
 # PyPI's torch is built for CUDA 13. For an older driver or card, name PyTorch's index of a CUDA 12 build.
 ARG TORCH_INDEX=""
 RUN python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-extras = p["optional-dependencies"]; print(*p["dependencies"], *extras["local"], *extras["server"], sep="\n")' > all.txt \
+extras = p["optional-dependencies"]; print(*p["dependencies"], *extras["local"], *extras["server"], *extras["tracing"], sep="\n")' > all.txt \
     && grep -v '^quantwire' all.txt > requirements.txt \
     && if [ -n "$TORCH_INDEX" ]; then pip install --no-cache-dir --index-url "$TORCH_INDEX" -r torch.txt; fi \
     && pip install --no-cache-dir -c constraints.txt -r requirements.txt
@@ -41,6 +41,6 @@ ENV QUANTWIRE_HOST=0.0.0.0 \
 USER 10001
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=180s CMD ["python", "-c", \
-    "import http.client, os, sys; c = http.client.HTTPConnection('127.0.0.1', int(os.getenv('QUANTWIRE_PORT', 8000))); c.request('GET', '/readyz'); sys.exit(c.getresponse().status != 200)"]
+    "import http.client as h, os, ssl, sys; at = '127.0.0.1', int(os.getenv('QUANTWIRE_PORT', 8000)); c = h.HTTPSConnection(*at, context=ssl._create_unverified_context()) if os.getenv('QUANTWIRE_SSL_CERTFILE') else h.HTTPConnection(*at); c.request('GET', '/readyz'); sys.exit(c.getresponse().status != 200)"]
 # The exec form, so that SIGTERM reaches the server.
 ENTRYPOINT ["quantwire-server"]

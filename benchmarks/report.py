@@ -285,6 +285,31 @@ def local_tables():
     }
 
 
+def ways_table():
+    """The rows that a user chooses among, from the tables further down."""
+    ways = {
+        "`Client.local`": ("local", "quantwire"),
+        "Shared memory, with arrays from `empty`": ("one_host", "unix in place"),
+        "Shared memory, with ordinary arrays": ("one_host", "unix copying"),
+        "A Unix socket": ("one_host", "unix socket"),
+        "TCP over loopback": ("one_host", "tcp socket"),
+        "The same, with TLS": ("tls", "tls"),
+    }
+    sizes = [each["size"] for each in load("tls")["sizes"]]
+    rows = [
+        [label, *(f"{row['seconds'][way]['median'] * 1e3:.2g}" for row in load(name)["sizes"] if row["size"] in sizes)]
+        for label, (name, way) in ways.items()
+    ]
+    return {"ways": table(["About, in ms", *sizes], rows)}
+
+
+def tls_table():
+    sizes = load("tls")["sizes"]
+    ways = {"plain": "The SDK, without TLS", "tls": "The SDK, over TLS", "echo": "An `ssl` socket echo, with no work"}
+    rows = [[label, *(figure(each["seconds"][way]["median"] * 1e3) for each in sizes)] for way, label in ways.items()]
+    return {"tls": table(["Latency, ms", *(each["size"] for each in sizes)], rows)}
+
+
 def checkpoint_tables():
     def timing(runs):
         ours, peer = runs["quantwire"], runs["peer"]
@@ -311,7 +336,16 @@ def checkpoint_tables():
         for row in load("checkpoint_quality")["formats"]
     ]
     head = ["Format", "Quantize, s (the peer takes)", "Back to bfloat16, s (the peer takes)", "Peak MiB", "The peer's"]
+
+    def leads(way):
+        found = [
+            row[way]["peer"]["seconds"] / row[way]["quantwire"]["seconds"] for row in load("checkpoints")["formats"]
+        ]
+        return f"{min(found):.1f} to {max(found):.1f} times as fast"
+
     return {
+        "checkpoint headline": f"On a checkpoint of 2 GiB, `quantwire convert` quantizes {leads('quantize')} as "
+        f"llm-compressor, and dequantizes {leads('dequantize')}.",
         "checkpoints": table(head, speeds),
         "checkpoint quality": table(["Format", "MB", "Error", "Perplexity"], qualities),
     }
@@ -345,6 +379,8 @@ def main():
         | load_tables()
         | local_tables()
         | checkpoint_tables()
+        | tls_table()
+        | ways_table()
     )
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         marked = r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)"

@@ -3,25 +3,9 @@
 import subprocess
 import sys
 
+CALLS = ["servers", "one_host", "tls", "ways_in", "local", "card", "soak"]
+WORK = ["embeddings", "kernels", "sweep", "files", "checkpoints", "checkpoint_quality"]
+
 if __name__ == "__main__":
-    for name in [
-        *(
-            sys.argv[1:]
-            or [
-                "servers",
-                "one_host",
-                "ways_in",
-                "local",
-                "embeddings",
-                "card",
-                "kernels",
-                "sweep",
-                "files",
-                "soak",
-                "checkpoints",
-                "checkpoint_quality",
-            ]
-        ),
-        "report",
-    ]:
+    for name in [*(sys.argv[1:] or CALLS + WORK), "report"]:
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

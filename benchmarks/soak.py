@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import logging
 import multiprocessing
 import random
 import socket
@@ -19,8 +18,11 @@ import pyarrow as pa
 
 from benchmarks.timing import interleaved, save
 from quantwire import ArgumentError, Client, UnavailableError
-from quantwire_service.runtime.board import Board
-from quantwire_service.runtime.metrics import OpMetrics, counters_for
+from quantwire_service.http.record import CallRecord
+from quantwire_service.runtime.configuration import Configuration
+from quantwire_service.runtime.service import Service
+from quantwire_service.runtime.visit import Visit
+from quantwire_service.settings import Settings
 from tests.support.bodies import fixed_lists, framed, http_head
 from tests.support.server import running_server, status_of
 
@@ -144,16 +146,12 @@ def bookkeeping_share(server, client):
     for _ in range(calls):
         client.layer_norm(x)
     per_call = (sum(process.cpu_times()[:2]) - before) / calls
-    metrics, log, ids = (
-        OpMetrics(Board(1, counters_for(())).counters),
-        logging.getLogger("quantwire"),
-        itertools.count(),
-    )
+    settings, ids = Settings(device="cpu"), itertools.count()
+    service = Service(settings, Configuration.read(settings))
+    visit = Visit(service.budget, service.helpers)
 
     def bookkeeping():
-        metrics.count_call()
-        metrics.record(1, 1, 0.0, time.perf_counter() - time.perf_counter())
-        return b": ".join((b"x-request-id", b"0123abcd-%x" % next(ids))), log.isEnabledFor(logging.DEBUG)
+        CallRecord(service, "layer_norm", "", {}, b"0123abcd-%x" % next(ids), time.perf_counter()).end(200, visit, 1)
 
     return timeit.timeit(bookkeeping, number=calls) / calls / per_call
 

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +17,21 @@ import torch
 from safetensors.torch import save_file
 
 from quantwire_kernels.engine.pipeline_file import load_pipelines
+from quantwire_protocol.ops import OPS
 from quantwire_service.settings import Settings
 from tests.checkpoints.folders import FLOATS
 from tests.support.bodies import fixed_lists
-from tests.support.server import ROOT, environment, write_pipelines
+from tests.support.server import ROOT, environment, running_server, write_pipelines
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
     return [
         pytest.param(text, id=f"{page.stem}-{index}")
         for page in PAGES
+        if page != TUTORIAL
         for index, text in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
     ]
 
@@ -47,22 +50,48 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("text", blocks("pycon"))
-def test_python(server, qw, text, folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    test = doctest.DocTestParser().get_doctest(
-        text.replace(":8000", f":{server.port}"), {"np": np, "qw": qw}, "", "", 0
-    )
-    failed, attempted = doctest.DocTestRunner().run(test)
+def run_python(text, port, names):
+    test = doctest.DocTestParser().get_doctest(text.replace(":8000", f":{port}"), names, "", "", 0)
+    failed, attempted = doctest.DocTestRunner().run(test, clear_globs=False)
     assert attempted and not failed
+    names.update(test.globs)
 
 
-@pytest.mark.parametrize("text", blocks("console"))
-def test_shell(server, folder, text):
+def run_shell(text, server, folder):
     variables = environment(QUANTWIRE_URL=server.url, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     for command, expected in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text.replace(":8000", f":{server.port}"), re.M):
         printed = subprocess.check_output(command, shell=True, cwd=folder, env=variables, text=True)
         assert doctest.OutputChecker().check_output(expected.strip(), printed.strip(), doctest.ELLIPSIS), printed
+
+
+@pytest.mark.parametrize("text", blocks("pycon"))
+def test_python(server, qw, text, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    run_python(text, server.port, {"np": np, "qw": qw})
+
+
+@pytest.mark.parametrize("text", blocks("console"))
+def test_shell(server, folder, text):
+    run_shell(text, server, folder)
+
+
+def test_the_tutorial_from_top_to_bottom(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ExitStack() as stack:
+        names = {}
+        for language, text in re.findall(r"^```(\w+)\n(.*?)^```", TUTORIAL.read_text(), re.S | re.M):
+            if language == "yaml":
+                (tmp_path / "pipelines.yaml").write_text(text)
+            elif language == "sh":
+                server = stack.enter_context(running_server(*text.split()[1:]))
+            else:
+                run_python(text, server.port, names) if language == "pycon" else run_shell(text, server, tmp_path)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_each_op_has_an_example_and_its_dtypes(op):
+    manual = (ROOT / "docs" / "ops.md").read_text().partition("### Examples and dtypes")[2]
+    assert f"qw.{op}(" in manual and re.search(rf"`{op}`.*\| (.*) \|", manual)[1].replace("`", "") == OPS[op].takes
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
@@ -88,14 +117,15 @@ def test_every_flag_and_metric_is_in_the_manual(server):
 
 
 def test_the_guide_adds_an_op_that_passes_mypy_and_the_tests(tmp_path):
-    for name in ("clients", "kernels", "protocol", "service", "tests"):
+    for name in ("clients", "kernels", "protocol", "scripts", "service", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    guide = (ROOT / "docs" / "architecture.md").read_text()
-    pieces = re.findall(r"^```python\n# (\S+\.py)(, in \w+)?\n(.*?)^```", guide, re.S | re.M)
-    for path, in_class, code in pieces:
+    for path, code in re.findall(
+        r"^```python\n# (\S+\.py)\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text(), re.S | re.M
+    ):
         with (tmp_path / path).open("a") as file:
-            file.write("\n\n" + textwrap.indent(code, "    " if in_class else ""))
+            file.write("\n\n" + code)
+    variables = environment(PYTHONPATH="clients:kernels:protocol:service")
     tests = ["pytest", "-q", "-k", "negate and not triton and not cpu", "tests/kernels", "tests/sdk/test_client.py"]
-    for command in (["mypy"], tests):
-        subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, check=True)
+    for command in (["scripts.generate"], ["mypy"], tests):
+        subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, env=variables, check=True)

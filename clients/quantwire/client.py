@@ -11,7 +11,7 @@ import httpx
 from numpy.typing import NDArray
 
 from quantwire import arrays
-from quantwire.methods import Methods
+from quantwire.op_methods import AsyncOpMethods, OpMethods
 from quantwire.transports.base import Flow, Transport
 from quantwire.transports.http import HttpTransport, Verify
 from quantwire_protocol.errors import StartError
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 DEFAULT_URL = "http://127.0.0.1:8000"
-Later = Coroutine[Any, Any, T]
 
 
 def _local_transport(device: str, pipelines: Path | None) -> "LocalTransport":
@@ -55,7 +54,19 @@ class _Opened:
         transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None = None,
         shared_memory: bool = False,
     ) -> None:
-        """`timeout` is in seconds, for a whole call. A 503 or a broken connection is tried again `retries` times."""
+        """Connects at the first call.
+
+        Args:
+            url: The server's, or `unix://PATH`.
+            api_key: Its key, if it has one.
+            timeout: Seconds for a whole call, its retries included.
+            retries: Further tries after a 503, a gateway's 5xx or a broken connection.
+            encoding: `base64` is for a gateway that passes only JSON.
+            headers: Further HTTP headers.
+            verify: For TLS: a bool, a CA file or an `SSLContext`.
+            transport: An httpx transport to use.
+            shared_memory: Passes tensors through `/dev/shm`, to a server on this host with `--shared-memory`.
+        """
         settings: dict[str, Any] = {"api_key": api_key, "timeout": timeout, "retries": retries, "encoding": encoding}
         settings |= {"headers": headers, "verify": verify, "transport": transport}
         if shared_memory:
@@ -84,7 +95,7 @@ class _Opened:
         return self._open_again, ()
 
 
-class Client(_Opened, Methods[Any, dict[str, Any], list[dict[str, Any]]]):
+class Client(_Opened, OpMethods):
     """Safe to share between threads, and to use after a fork."""
 
     _may_block = True
@@ -102,12 +113,12 @@ class Client(_Opened, Methods[Any, dict[str, Any], list[dict[str, Any]]]):
         self.close()
 
 
-class AsyncClient(_Opened, Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[str, Any]]]]):
+class AsyncClient(_Opened, AsyncOpMethods):
     """`Client` for asyncio: the same arguments and methods, awaited."""
 
     _may_block = False
 
-    def _drive(self, flow: Flow[T]) -> Later[T]:
+    def _drive(self, flow: Flow[T]) -> Coroutine[Any, Any, T]:
         return self.transport.drive_async(flow)
 
     async def aclose(self) -> None:

@@ -42,6 +42,10 @@ class Settings(BaseSettings):
     api_key: Annotated[list[SecretStr], NoDecode] = Field(
         [], description="key that callers must send; repeat it, or separate with commas, to rotate"
     )
+    api_key_file: Path | None = Field(None, description="a NAME KEY pair on each line; NAME shows in logs and metrics")
+    ssl_certfile: Path | None = Field(None, description="PEM certificate chain, to serve HTTPS")
+    ssl_keyfile: Path | None = Field(None, description="its PEM key, unless the same file holds that")
+    ssl_keyfile_password: SecretStr | None = Field(None, description="if the key is encrypted")
     no_auth: bool = Field(False, description="serve a non-loopback address without a key")
     max_body_bytes: ByteSize = Field(ByteSize(512 << 20), gt=0, description="largest request body, such as 64MiB")
     max_inflight_bytes: ByteSize = Field(
@@ -69,15 +73,17 @@ class Settings(BaseSettings):
             return self.host == "localhost"
 
     @model_validator(mode="after")
-    def _refuse_open_door(self) -> Self:
+    def _refuse_conflicts_and_an_open_door(self) -> Self:
         if self.shared_memory and self.workers > 1:
             raise ValueError("--shared-memory conflicts with --workers, since a region belongs to one process")
-        if self.api_key and self.no_auth:
-            raise ValueError("--api-key conflicts with --no-auth; give one of them")
-        if not (self.api_key or self.no_auth or self.check or self.is_private):
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        if (self.api_key or self.api_key_file) and self.no_auth:
+            raise ValueError(f"--api-key{'' if self.api_key else '-file'} conflicts with --no-auth; give one of them")
+        if not (self.api_key or self.api_key_file or self.no_auth or self.check or self.is_private):
             raise ValueError(
                 f"other machines can reach this server (--host {self.host}); set --api-key (or QUANTWIRE_API_KEY), "
-                "or --no-auth to serve everyone"
+                "--api-key-file, or --no-auth to serve everyone"
             )
         return self
 

@@ -17,6 +17,17 @@ def compose(file, **variables):
     return subprocess.run(command, cwd=ROOT, env=environment(**variables), capture_output=True, text=True)
 
 
+def test_promtool_takes_the_alerts_and_the_dashboards_queries(tmp_path):
+    panels = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())["panels"]
+    queries = [each["expr"].replace("$__rate_interval", "5m") for panel in panels for each in panel["targets"]]
+    rules = [{"record": f"panel:{index}", "expr": query} for index, query in enumerate(queries)]
+    (tmp_path / "panels.yaml").write_text(json.dumps({"groups": [{"name": "panels", "rules": rules}]}))
+    subprocess.run(
+        [TOOLS / "promtool", "check", "rules", ROOT / "deploy/monitoring/alerts.yaml", tmp_path / "panels.yaml"],
+        check=True,
+    )
+
+
 def test_hadolint():
     subprocess.run([TOOLS / "hadolint", "Dockerfile"], cwd=ROOT, check=True)
 

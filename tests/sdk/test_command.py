@@ -16,7 +16,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from quantwire.ops import OPS
+from quantwire_protocol.ops import OPS
 from tests.support import oracle
 from tests.support.bodies import arrow_body, fixed_lists
 from tests.support.server import free_port, running_server, write_pipelines

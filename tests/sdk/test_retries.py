@@ -8,7 +8,6 @@ import pickle
 import socket
 import socketserver
 import ssl
-import subprocess
 import threading
 from contextlib import contextmanager, suppress
 
@@ -18,6 +17,7 @@ import pytest
 from quantwire import ArgumentError, AsyncClient, Client, QuantwireError, TransportError, UnavailableError
 from quantwire.transports.messages import Incoming, Outgoing
 from tests.support.bodies import framed
+from tests.support.certificates import write_certificate
 from tests.support.server import free_port
 
 BODY = framed({"y": {"dtype": "float32", "shape": [2], "offset": 0}}, np.float32([7, 8]).tobytes())
@@ -153,10 +153,7 @@ def test_other_hosts_go_through_the_proxy(scale, proxy_variables):
 @pytest.fixture
 def secure(tmp_path):
     """A TLS peer that keeps connections alive. Gives its URL, its certificate and the connections that it got."""
-    files, connections = [tmp_path / "cert.pem", tmp_path / "key.pem"], []
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    make += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), "-out", files[0], "-keyout", files[1]], check=True, capture_output=True)
+    files, connections = write_certificate(tmp_path), []
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(*files)
 

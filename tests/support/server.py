@@ -2,12 +2,15 @@
 
 import http.client
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -60,8 +63,12 @@ def wait_until(condition, seconds=20):
     return result
 
 
-def status_of(port, path):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
+UNVERIFIED = httpx.create_ssl_context(verify=False)
+
+
+def status_of(port, path, scheme="http"):
+    kind = partial(http.client.HTTPSConnection, context=UNVERIFIED) if scheme == "https" else http.client.HTTPConnection
+    connection = kind("127.0.0.1", port, timeout=10)
     try:
         connection.request("GET", path)
         return connection.getresponse().status
@@ -72,10 +79,10 @@ def status_of(port, path):
 
 
 class Running:
-    def __init__(self, process, port, log):
-        self.process, self.port, self._log = process, port, log
-        self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=60)
+    def __init__(self, process, port, log, scheme="http"):
+        self.process, self.port, self._log, self._scheme = process, port, log, scheme
+        self.url = f"{scheme}://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, verify=UNVERIFIED)
 
     @property
     def log(self):
@@ -83,16 +90,22 @@ class Running:
 
     def is_ready(self):
         assert self.process.poll() is None, self.log
-        return status_of(self.port, "/readyz") == 200
+        return status_of(self.port, "/readyz", self._scheme) == 200
 
     def fresh_metric(self, series):
         """Over a new connection, which any worker may take."""
-        with httpx.Client(base_url=self.url, verify=False) as client:
+        with httpx.Client(base_url=self.url, headers=self.http.headers, verify=UNVERIFIED) as client:
             return self.metric(series, client)
 
     def metric(self, series, client=None):
         lines = (client or self.http).get("/metrics").text.splitlines()
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(series))
+
+    def reload(self):
+        """Returns the line that says how it went."""
+        before = len(self.log)
+        self.process.send_signal(signal.SIGHUP)
+        return wait_until(lambda: re.search(r"reload(ed| failed).*", self.log[before:]), 60)[0]
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=20)
@@ -104,7 +117,7 @@ def running_server(*flags, command=SERVER, wait=True, port=None, **variables):
     with tempfile.NamedTemporaryFile("w") as log:
         arguments = [*command, "--port", str(port), *map(str, flags)]
         process = subprocess.Popen(arguments, stdout=log, stderr=log, env=environment(**variables))
-        running = Running(process, port, log)
+        running = Running(process, port, log, "https" if "--ssl-certfile" in flags else "http")
         try:
             if wait:
                 wait_until(running.is_ready, 300)

@@ -9,6 +9,7 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -124,8 +125,9 @@ class HttpTransport(Transport):
         if proxy:
             self._peer += f" (through the proxy {proxy.partition('://')[2].rpartition('@')[2]})"
         self._pool: SocketPool | HttpxPool
-        if address.scheme == "http" and not (transport or proxy or address.userinfo) and os.name == "posix":
-            self._pool = SocketPool(address, sent, path)
+        if not (transport or proxy or address.userinfo) and os.name == "posix":
+            tls = cache(partial(httpx.create_ssl_context, _ssl_context(verify))) if address.scheme == "https" else None
+            self._pool = SocketPool(address, sent, path, tls)
         else:
             self._pool = HttpxPool(address, sent, _ssl_context(verify), proxy, transport)
 

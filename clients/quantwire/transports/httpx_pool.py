@@ -1,4 +1,4 @@
-"""HTTP through httpx, for TLS, proxies and injected transports."""
+"""HTTP through httpx, for proxies and injected transports."""
 
 import asyncio
 import os

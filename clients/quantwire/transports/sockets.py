@@ -1,4 +1,4 @@
-"""Plain HTTP/1.1 on kept-alive sockets, written once for both clients.
+"""HTTP/1.1 on kept-alive sockets, plain or TLS, written once for both clients.
 
 httpx spends longer on a small call than the whole round trip takes, and copies a large one several times. Here
 arrays go to the kernel from where they lie, and the reply is read straight into the result's memory.
@@ -9,8 +9,10 @@ import os
 import re
 import select
 import socket
-from collections.abc import Generator, Mapping
+import ssl
+from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
+from itertools import groupby
 from typing import TypeVar
 
 import httptools
@@ -32,9 +34,36 @@ _SERVERS_OWN_HEAD = re.compile(
     rb"HTTP/1\.1 200 OK\r\ncontent-type: \S+\r\ncontent-length: (\d+)\r\nx-request-id: \S+\r\n\r\n"
 )
 _MAX_PARTS = 512  # Under IOV_MAX.
+_NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_CLOSED_TLS = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+
+
+def _awaited(error: OSError, usual: int) -> int:
+    """TLS may have to read before it can write, and the reverse."""
+    return (
+        READ
+        if isinstance(error, ssl.SSLWantReadError)
+        else WRITE
+        if isinstance(error, ssl.SSLWantWriteError)
+        else usual
+    )
+
+
+def _send_encrypted(connection: ssl.SSLSocket, parts: list[Part]) -> Waits[None]:
+    """Short parts are joined, since each write is at least a record and a packet."""
+    for is_short, run in groupby(parts, lambda part: len(part) < _FIRST_READ_BYTES):
+        for part in [b"".join(run)] if is_short else run:
+            rest = memoryview(part)
+            while rest:
+                try:
+                    rest = rest[connection.send(rest) :]
+                except _NOT_READY as error:
+                    yield _awaited(error, WRITE)
 
 
 def _send(connection: socket.socket, parts: list[Part]) -> Waits[None]:
+    if isinstance(connection, ssl.SSLSocket):
+        return (yield from _send_encrypted(connection, parts))
     index = 0
     while index < len(parts):
         try:
@@ -50,12 +79,13 @@ def _send(connection: socket.socket, parts: list[Part]) -> Waits[None]:
 
 
 def _more(connection: socket.socket) -> Waits[bytes]:
+    awaited = READ
     while True:
-        yield READ
+        yield awaited
         try:
             return connection.recv(_FIRST_READ_BYTES)
-        except BlockingIOError:
-            continue
+        except _NOT_READY as error:
+            awaited = _awaited(error, READ)
 
 
 def _read_sized(connection: socket.socket, start: Part, size: int) -> Waits[Bytes]:
@@ -67,8 +97,8 @@ def _read_sized(connection: socket.socket, start: Part, size: int) -> Waits[Byte
             if not (count := connection.recv_into(view[filled:])):
                 raise ConnectionError("the reply was cut off")
             filled += count
-        except BlockingIOError:
-            yield READ
+        except _NOT_READY as error:
+            yield _awaited(error, READ)
     return body
 
 
@@ -124,9 +154,11 @@ def _read_reply(connection: socket.socket) -> Waits[tuple[Incoming, bool]]:
 class SocketPool:
     """Safe across threads: a connection belongs to one call at a time."""
 
-    def __init__(self, url: httpx.URL, headers: Mapping[str, str], path: str | None = None) -> None:
+    def __init__(
+        self, url: httpx.URL, headers: Mapping[str, str], path: str | None, tls: Callable[[], ssl.SSLContext] | None
+    ) -> None:
         """With a path, it connects to that Unix socket."""
-        self._address, self._path = (url.raw_host.decode(), url.port or 80), path
+        self._address, self._path, self._tls = (url.raw_host.decode(), url.port or (443 if tls else 80)), path, tls
         self._prefix = url.raw_path.decode().rstrip("/")
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._idle: list[socket.socket] = []
@@ -199,6 +231,9 @@ class SocketPool:
         else:
             connection = socket.create_connection(self._address, timeout)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._tls:
+                with connection:  # Wrapping takes its descriptor, unless that fails.
+                    connection = self._tls().wrap_socket(connection, server_hostname=self._address[0])
         connection.setblocking(False)
         return connection
 
@@ -214,11 +249,13 @@ class SocketPool:
             sent_all = True
             try:
                 yield from _send(connection, [f"{head}\r\n".encode(), *request.parts])
-            except (BrokenPipeError, ConnectionResetError):  # An early refusal may be waiting to be read.
+            except (BrokenPipeError, ConnectionResetError, *_CLOSED_TLS):  # An early refusal may be waiting to be read.
                 sent_all = False
             reply, keeps_alive = yield from _read_reply(connection)
             is_reusable = sent_all and keeps_alive
             return reply
+        except _CLOSED_TLS as error:
+            raise ConnectionError(error) from None
         except (ValueError, httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise ConnectionError("the reply is not HTTP") from None
         finally:

@@ -124,7 +124,7 @@ class Backend(ABC):
         return np.empty(size, np.uint8)
 
     def keep(self, data: Bytes) -> None:  # noqa: B027 (host memory is already resident)
-        """Makes this very array resident: tasks that are given it skip the upload."""
+        """Makes this very array resident for as long as it lives: tasks that are given it skip the upload."""
 
     def trim(self) -> None:  # noqa: B027 (malloc does this for ordinary memory)
         """Gives back host memory that is cached for `allocate`."""

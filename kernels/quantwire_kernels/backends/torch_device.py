@@ -1,5 +1,6 @@
 """Runs plans on a torch device, moving their tensors there and back. A subclass says how a pass is launched."""
 
+import weakref
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -73,7 +74,7 @@ class TorchBackend(Backend):
         self._quick_stream = new_stream(priority=_URGENT)
         self._bulk_streams = [new_stream() for _ in range(BULK_STREAMS)]
         self._resident: Uploaded = {}
-        self._kept: list[Bytes] = []  # So that their ids stay theirs.
+        self._watched: dict[int, weakref.ref[Bytes]] = {}
 
     def allocate(self, size: int) -> Bytes:
         return self._pinned.take(size) if self._pinned else super().allocate(size)
@@ -82,8 +83,9 @@ class TorchBackend(Backend):
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def keep(self, data: Bytes) -> None:
-        self._kept.append(data)
-        self._resident |= finish(self._upload_in_pieces(Conveyor(self._bulk_streams, self._device), [data]))
+        key, resident, watched = id(data), self._resident, self._watched
+        resident |= finish(self._upload_in_pieces(Conveyor(self._bulk_streams, self._device), [data]))
+        watched[key] = weakref.ref(data, lambda _: (resident.pop(key), watched.pop(key)))
 
     def trim(self) -> None:
         if self._pinned:

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from operator import attrgetter
 
@@ -24,18 +24,53 @@ MAX_PREPARED = 1024
 _DATA = attrgetter("data")
 
 
+def _require_known(op: str, pipelines: dict[str, Pipeline]) -> None:
+    if op not in OPS and op not in pipelines:
+        raise unknown_op(op, pipelines)
+
+
+def _prepare(
+    programs: Programs,
+    pipelines: dict[str, Pipeline],
+    op: str,
+    arguments: str,
+    signature: Signature,
+    columns: frozenset[str] | None,
+) -> Prepared | list[str]:
+    """Where tensors stand for numbers, the plan depends on their values, and this returns their paths."""
+    _require_known(op, pipelines)
+    kind, resident = Kind(op, arguments, signature, columns), []
+    if op in pipelines:
+        pipeline = pipelines[op]
+        kind, resident = pipeline.expand(kind), [tensor.data for tensor in pipeline.tensors.values()]
+    elif 1 in [prod(shape) for _, _, shape in signature] and (paths := number_paths(call := kind.stand_in())):
+        # Nothing is cached that has not been validated, which also bounds its size.
+        ones = {path: Tensor.from_numpy(np.ones(())) for path in paths}
+        plain = with_numbers(call._replace(tensors=call.tensors | ones), paths)
+        parse_op(op, plain.arguments, plain.tensors)
+        return paths
+    return Prepared(*programs.bind(kind), resident)
+
+
 class Engine:
     """Safe across threads."""
 
-    def __init__(self, backend: Backend, pipelines: dict[str, Pipeline] | None = None) -> None:
+    def __init__(
+        self, backend: Backend, pipelines: dict[str, Pipeline] | None = None, programs: Programs | None = None
+    ) -> None:
         self.backend = backend
         self.pipelines = pipelines or {}
-        self._programs = Programs(backend)
-        self._look_up = lru_cache(MAX_PREPARED)(self._prepare)
+        self._programs = programs or Programs(backend)
+        # Not a method: in a cycle, an engine that is replaced would hold its tensors until a full collection.
+        self._look_up = lru_cache(MAX_PREPARED)(partial(_prepare, self._programs, self.pipelines))
         self._row_grains = {name: pipeline.row_grain() for name, pipeline in self.pipelines.items()}
         for pipeline in self.pipelines.values():
             for tensor in pipeline.tensors.values():
                 backend.keep(tensor.data)
+
+    def with_pipelines(self, pipelines: dict[str, Pipeline]) -> "Engine":
+        """Another engine on the same back end, with all that this one has planned."""
+        return Engine(self.backend, pipelines, self._programs)
 
     def run(self, call: Call, into: Tensor | None = None) -> Sequence[Tensors]:
         """Every stage, on this thread. Returns the outputs of each item."""
@@ -89,15 +124,11 @@ class Engine:
         return self._add_items(Job(call, self.backend), call)
 
     def _add_items(self, job: Job, call: Call) -> Routine[Job]:
-        self._require_known(call.op)
+        _require_known(call.op, self.pipelines)
         for tensors in call.each():
             self._add(job, call, tensors)
             yield None
         return job
-
-    def _require_known(self, op: str) -> None:
-        if op not in OPS and op not in self.pipelines:
-            raise unknown_op(op, self.pipelines)
 
     def _add(self, job: Job, call: Call, tensors: Tensors) -> None:
         try:
@@ -109,20 +140,3 @@ class Engine:
         else:
             plain = with_numbers(call._replace(tensors=tensors), found)
             self._add(job, plain, plain.tensors)
-
-    def _prepare(
-        self, op: str, arguments: str, signature: Signature, columns: frozenset[str] | None
-    ) -> Prepared | list[str]:
-        """Where tensors stand for numbers, the plan depends on their values, and this returns their paths."""
-        self._require_known(op)
-        kind, resident = Kind(op, arguments, signature, columns), []
-        if op in self.pipelines:
-            pipeline = self.pipelines[op]
-            kind, resident = pipeline.expand(kind), [tensor.data for tensor in pipeline.tensors.values()]
-        elif 1 in [prod(shape) for _, _, shape in signature] and (paths := number_paths(call := kind.stand_in())):
-            # Nothing is cached that has not been validated, which also bounds its size.
-            ones = {path: Tensor.from_numpy(np.ones(())) for path in paths}
-            plain = with_numbers(call._replace(tensors=call.tensors | ones), paths)
-            parse_op(op, plain.arguments, plain.tensors)
-            return paths
-        return Prepared(*self._programs.bind(kind), resident)

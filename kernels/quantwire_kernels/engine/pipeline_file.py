@@ -90,6 +90,7 @@ def _pipeline(name: object, given: object, folder: Path) -> Pipeline:
     chain = with_numbers(chain, number_paths(chain))
     pipeline = Pipeline(literal(chain.arguments), chain.tensors, Spec(entry.input.dtype, tuple(entry.input.shape)))
     pipeline.outputs()
+    pipeline.verify()
     return pipeline
 
 

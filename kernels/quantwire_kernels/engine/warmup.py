@@ -88,11 +88,16 @@ def warm_calls(widths: tuple[int, ...] = COMMON_WIDTHS) -> list[tuple[str, Call]
 
 def prove(engine: Engine, widths: tuple[int, ...]) -> None:
     """Compiles each op's example, its main forms at these widths and the pipelines, and compares them."""
-    calls, reference = warm_calls(widths), Engine(reference_backend(engine.backend.device), engine.pipelines)
+    calls, reference = warm_calls(widths), Engine(reference_backend(engine.backend.device))
     with ThreadPoolExecutor(min(container.cores(), _COMPILING_THREADS)) as pool:
         list(pool.map(finish, [engine.plan(call).compile() for _, call in calls]))
     for label, call in calls:
         compare(engine, reference, label, call)
+    prove_pipelines(engine)
+
+
+def prove_pipelines(engine: Engine) -> None:
+    reference = Engine(reference_backend(engine.backend.device), engine.pipelines)
     for name, pipeline in engine.pipelines.items():
         try:
             compare(engine, reference, name, make_call(name, x=random_array(*pipeline.example(3))))

@@ -2,12 +2,13 @@
 
 from collections.abc import Container, Mapping
 from enum import StrEnum, auto
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from quantwire_protocol.dtypes import DType, Float
 from quantwire_protocol.errors import ArgumentError, show
+from quantwire_protocol.ops.fields import about
 from quantwire_protocol.tensor import MAIN_OUTPUT, Shape
 
 OPS: dict[str, type["Op"]] = {}
@@ -44,6 +45,10 @@ class Op(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     op: ClassVar[str]
+    takes: ClassVar[str]
+    """What x may be."""
+    positional: ClassVar[tuple[str, ...]] = ()
+    """The arguments that the SDK's method also takes by position, after x."""
     example: ClassVar[dict[str, Any]]
     tensor_arguments: ClassVar[tuple[str, ...]] = ()
     number_arguments: ClassVar[tuple[str, ...]] = ()
@@ -54,7 +59,10 @@ class Op(BaseModel):
     decodes: ClassVar[bool] = False
     """Whether it turns codes into floats, so that a tensor of floats has no need of it."""
 
-    x_dtype: DType | None = None
+    x_dtype: Annotated[
+        DType | None,
+        about("What x holds if it is raw storage, as uint16 may hold bfloat16, or uint8 two 4-bit values."),
+    ] = None
 
     def __init_subclass__(cls) -> None:
         if "op" in vars(cls):
@@ -90,4 +98,4 @@ class Op(BaseModel):
 class FloatResult(Op):
     """An op whose `y` is of a float dtype."""
 
-    out_dtype: Float | None = None
+    out_dtype: Annotated[Float | None, about("Another float dtype for y.")] = None

@@ -1,12 +1,13 @@
 """The op that is made of other ops."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import field_validator
 
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.ops.base import OPS, FloatResult, Op
+from quantwire_protocol.ops.fields import about
 
 MAX_STEPS = 32
 
@@ -15,12 +16,14 @@ class Chain(FloatResult):
     """Feeds each step's `y` to the next, fused wherever one pass over memory can do it."""
 
     op = "chain"
+    takes = "What the first step takes."
+    positional = ("steps",)
     example: ClassVar = {
         "x": {"dtype": "int8", "values": [[-128, 0, 64, 127]]},
         "steps": [{"op": "dequantize", "scale": 127}, {"op": "layer_norm"}, {"op": "dynamic_quantize"}],
     }
 
-    steps: list[Any]
+    steps: Annotated[list[Any], about("Up to 32 ops with their arguments. Only the last may return more than y.")]
 
     @field_validator("steps")
     @classmethod

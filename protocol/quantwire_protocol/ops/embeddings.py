@@ -1,12 +1,12 @@
 """The ops that make embeddings smaller, and the one that finds their ranges."""
 
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from quantwire_protocol.errors import ArgumentError
 from quantwire_protocol.ops.base import Combine, FloatResult, Op
-from quantwire_protocol.ops.fields import Axis, Length, TensorOrNumber
+from quantwire_protocol.ops.fields import Axis, Length, TensorOrNumber, about
 from quantwire_protocol.tensor import WHOLE, Shape
 
 
@@ -14,9 +14,11 @@ class TruncateDim(FloatResult):
     """The first `size` elements of the last axis, as Matryoshka embeddings allow."""
 
     op = "truncate_dim"
+    takes = "Any dtype; float8_e5m2 needs out_dtype."
+    positional = ("size",)
     example: ClassVar = {"x": [[1, 2, 3, 4]], "size": 2}
 
-    size: Length
+    size: Annotated[Length, about("How much of the last axis to keep.")]
 
     def rows_together(self, rank: int) -> int | None:
         return 1 if rank > 1 else WHOLE
@@ -26,11 +28,13 @@ class Stats(Op):
     """The least value, the greatest, the mean and the biased variance, for each position along an axis."""
 
     op = "stats"
+    takes = "Floats, integers or narrow floats."
+    positional = ("axis",)
     example: ClassVar = {"x": [[1, 2], [3, 6]]}
     outputs: ClassVar = {"min": Combine.MIN, "max": Combine.MAX, "mean": Combine.MEAN, "variance": Combine.VARIANCE}
 
-    axis: Axis = -1
-    per_tensor: bool = False
+    axis: Annotated[Axis, about("The axis that is kept.")] = -1
+    per_tensor: Annotated[bool, about("Whether to reduce over all of x.")] = False
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
@@ -52,23 +56,27 @@ class Range(_AlongLastAxis):
 
     tensor_arguments = ("min", "max")
 
-    min: TensorOrNumber
-    max: TensorOrNumber
+    min: Annotated[TensorOrNumber, about("The low end of the range: a number, or 1-D along the last axis.")]
+    max: Annotated[TensorOrNumber, about("The high end, likewise.")]
 
 
 class QuantizeRange(Range):
     """`clamp(floor((x - min) / step), 0, 255)`, less 128 for int8, as in sentence-transformers."""
 
     op = "quantize_range"
+    takes = "Floats."
+    positional = ("min", "max", "dtype")
     example: ClassVar = {"x": [[-1, 0, 0.5, 2]], "min": -1, "max": 1}
 
-    dtype: Literal["int8", "uint8"] = "int8"
+    dtype: Annotated[Literal["int8", "uint8"], about("The dtype of y.")] = "int8"
 
 
 class DequantizeRange(Range, FloatResult):
     """The middle of each code's bucket: `min + (code + 0.5) * step`."""
 
     op = "dequantize_range"
+    takes = "int8 or uint8."
+    positional = ("min", "max")
     example: ClassVar = {"x": {"dtype": "int8", "values": [[-128, 0, 127]]}, "min": -1, "max": 1}
     decodes = True
 
@@ -77,10 +85,12 @@ class Binarize(_AlongLastAxis):
     """One bit for `x > threshold`, eight to a uint8 along the last axis, the first in the top bit."""
 
     op = "binarize"
+    takes = "Floats, integers or narrow floats."
+    positional = ("threshold",)
     example: ClassVar = {"x": [[1, -1, 0, 2, 3, -4, 5, 6, 7]]}
     tensor_arguments = ("threshold",)
 
-    threshold: TensorOrNumber = 0
+    threshold: Annotated[TensorOrNumber, about("A number, or 1-D along the last axis.")] = 0
 
     def rows_together(self, rank: int) -> int | None:
         return 1 if rank > 1 else WHOLE

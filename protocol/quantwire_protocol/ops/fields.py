@@ -13,6 +13,11 @@ TAKES_TENSOR = {"x-tensor": True}
 _CONTAINERS, _SCALARS = (np.ndarray, dict, list, tuple), (float, int, str, np.generic, np.dtype, type)
 
 
+def about(text: str) -> Any:
+    """An argument's meaning, for the SDK's help and for the API description."""
+    return Field(description=text)
+
+
 def is_tensor(value: object) -> bool:
     """Whether this is a tensor in any of its forms: a spec, an array, or what JSON calls one."""
     if isinstance(value, _CONTAINERS):

@@ -1,13 +1,13 @@
 """The ops that work with scales and zero points."""
 
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
 
 from quantwire_protocol.dtypes import MINIFLOATS, DType, Quantized, is_unsigned
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.ops.base import FloatResult, Op, by_rows
-from quantwire_protocol.ops.fields import Axis, BlockSize, TensorOrNumber
+from quantwire_protocol.ops.fields import Axis, BlockSize, TensorOrNumber, about
 from quantwire_protocol.tensor import MAIN_OUTPUT, WHOLE, Blocks, Shape
 
 
@@ -25,10 +25,14 @@ class Linear(Op):
 
     tensor_arguments = ("scale", "zero_point")
 
-    scale: TensorOrNumber
-    zero_point: TensorOrNumber | None = None
-    axis: Axis | None = None
-    block_size: BlockSize | None = None
+    scale: Annotated[TensorOrNumber, about("The size of one step: a number, 1-D along axis, or of the rank of x.")]
+    zero_point: Annotated[
+        TensorOrNumber | None, about("The code that stands for zero, in any form that scale may have.")
+    ] = None
+    axis: Annotated[Axis | None, about("Where a 1-D scale, or the blocks, run.")] = None
+    block_size: Annotated[
+        BlockSize | None, about("Elements that share a scale along axis, or a list for the trailing axes.")
+    ] = None
 
     @model_validator(mode="after")
     def _one_way_to_block(self) -> Self:
@@ -51,32 +55,44 @@ class QuantizeLinear(Linear):
     """`saturate(round(x / scale) + zero_point)`: ONNX QuantizeLinear."""
 
     op = "quantize_linear"
+    takes = "Floats or int32."
+    positional = ("scale", "zero_point")
     example: ClassVar = {"x": [[0.25, 0.75, 1.25, 1.75]], "scale": 0.5}
 
-    dtype: Quantized | None = None
+    dtype: Annotated[
+        Quantized | None, about("The dtype of y: that of a zero_point tensor if left out, or else int8.")
+    ] = None
 
 
 class DequantizeLinear(Linear, FloatResult):
     """`(x - zero_point) * scale`: ONNX DequantizeLinear."""
 
     op = "dequantize_linear"
+    takes = "Integers of 4, 8 or 16 bits, int32 or narrow floats."
+    positional = ("scale", "zero_point")
     example: ClassVar = {"x": {"dtype": "uint8", "values": [[0, 128, 255]]}, "scale": 0.5, "zero_point": 128}
     decodes = True
 
-    scale_dtype: DType | None = None
+    scale_dtype: Annotated[
+        DType | None, about("What scale holds if it is raw storage, such as float8_e8m0fnu in uint8.")
+    ] = None
 
 
 class DynamicQuantize(Op):
     """Finds a scale for each row, each block or the whole tensor, then quantizes."""
 
     op = "dynamic_quantize"
+    takes = "Floats or int32."
+    positional = ("dtype",)
     example: ClassVar = {"x": [[-1, 0.5, 2], [10, 20, 127]]}
     outputs = by_rows(MAIN_OUTPUT, "scale", "zero_point")
 
-    dtype: Quantized = "int8"
-    block_size: BlockSize | None = None
-    per_tensor: bool = False
-    symmetric: bool | None = None
+    dtype: Annotated[Quantized, about("The dtype of y.")] = "int8"
+    block_size: Annotated[
+        BlockSize | None, about("Elements of a row that share a scale, or a list for the trailing axes.")
+    ] = None
+    per_tensor: Annotated[bool, about("Whether one scale serves all of x.")] = False
+    symmetric: Annotated[bool | None, about("If false, as for unsigned dtypes, it finds a zero_point too.")] = None
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:

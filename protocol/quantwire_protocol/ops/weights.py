@@ -1,12 +1,12 @@
 """The ops that take a Linear layer's weight into and out of the formats of checkpoints."""
 
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
 
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.ops.base import FloatResult, Op, by_rows
-from quantwire_protocol.ops.fields import BlockSize, Length, Number, TensorArgument
+from quantwire_protocol.ops.fields import BlockSize, Length, Number, TensorArgument, about
 from quantwire_protocol.ops.quantize import blocks_by_axis
 from quantwire_protocol.tensor import MAIN_OUTPUT, WHOLE, Blocks, Shape
 from quantwire_protocol.weights import FORMATS, OUT, ReadFormat, TargetFormat, WeightFormat
@@ -16,8 +16,10 @@ class _InFormat(Op):
     number_arguments = ("global_scale",)
 
     format: str
-    block_size: BlockSize | None = None
-    global_scale: Number | None = None
+    block_size: Annotated[
+        BlockSize | None, about("A group's size, or [rows, columns], if not the format's usual one.")
+    ] = None
+    global_scale: Annotated[Number | None, about("For NVFP4: the scale of the scales.")] = None
 
     @property
     def layout(self) -> WeightFormat:
@@ -51,11 +53,13 @@ class EncodeWeight(_InFormat):
     """A weight `[out, in]` as a checkpoint stores it, with what that does to each row."""
 
     op = "encode_weight"
+    takes = "A matrix of float32, float16 or bfloat16."
+    positional = ("format",)
     example: ClassVar = {"x": [[-7.5, -1, 0, 1, 2, 3, 4, 5]], "format": "w4a16"}
     outputs = by_rows(MAIN_OUTPUT, "scale", "zero_point", "mean_square", "mean_square_error")
 
-    format: TargetFormat
-    signed_scales: bool = False
+    format: Annotated[TargetFormat, about("A float dtype, or a format of compressed-tensors.")]
+    signed_scales: Annotated[bool, about("For w4a16: whether a scale takes the sign of its extreme.")] = False
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
@@ -72,6 +76,8 @@ class DecodeWeight(_InFormat, FloatResult):
     """The weight `[out, in]` that a checkpoint's tensors stand for."""
 
     op = "decode_weight"
+    takes = "The weight's elements, in the dtype and the shape that its format stores."
+    positional = ("format", "scale", "zero_point")
     example: ClassVar = {
         "x": {"dtype": "uint8", "values": [[0x21, 0xF7]]},
         "format": "mxfp4",
@@ -80,12 +86,12 @@ class DecodeWeight(_InFormat, FloatResult):
     tensor_arguments = ("scale", "zero_point", "group_index", "table")
     decodes = True
 
-    format: ReadFormat
-    scale: TensorArgument
-    zero_point: TensorArgument | None = None
-    group_index: TensorArgument | None = None
-    table: TensorArgument | None = None
-    width: Length | None = None
+    format: Annotated[ReadFormat, about("How the checkpoint stores it.")]
+    scale: Annotated[TensorArgument, about("The scales, as they are stored.")]
+    zero_point: Annotated[TensorArgument | None, about("The packed zero points, where the format has them.")] = None
+    group_index: Annotated[TensorArgument | None, about("For act order: each input's group, as int32.")] = None
+    table: Annotated[TensorArgument | None, about("For bitsandbytes: the value of each code.")] = None
+    width: Annotated[Length | None, about("The number of inputs, where words are padded or the format is flat.")] = None
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:

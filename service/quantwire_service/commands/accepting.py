@@ -7,7 +7,9 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
+from contextlib import suppress
+from typing import Any
 
 from quantwire_service.runtime.service import Seat
 
@@ -20,11 +22,16 @@ class Acceptor:
     """It stands in uvicorn's list of listening servers."""
 
     def __init__(
-        self, seat: Seat, listeners: list[socket.socket], connections: Sized, new: Callable[[], asyncio.Protocol]
+        self,
+        seat: Seat,
+        listeners: Mapping[socket.socket, Mapping[str, Any]],
+        connections: Sized,
+        new: Callable[[], asyncio.Protocol],
     ) -> None:
+        """Each listener has the TLS options of its connections."""
         self._seat, self._listeners, self._connections, self._new = seat, listeners, connections, new
         self._loop = asyncio.get_running_loop()
-        self._opening: set[asyncio.Task[object]] = set()
+        self._opening: set[asyncio.Task[None]] = set()
         self._others_accepts, self._waiting_since = -1, 0.0
         self._listen()
 
@@ -39,6 +46,8 @@ class Acceptor:
             self._loop.remove_reader(listener.fileno())
 
     async def wait_closed(self) -> None:
+        for opening in self._opening:  # One that is still in its handshake has made no call.
+            opening.cancel()
         await asyncio.gather(*self._opening, return_exceptions=True)
 
     def _is_my_turn(self) -> bool:
@@ -64,6 +73,10 @@ class Acceptor:
             return
         self._seat.board.accepts[self._seat.worker] += 1
         self._seat.board.connections[self._seat.worker] += 1
-        opening = self._loop.create_task(self._loop.connect_accepted_socket(self._new, connection))
+        opening = self._loop.create_task(self._open(connection, self._listeners[listener]))
         self._opening.add(opening)
         opening.add_done_callback(self._opening.discard)
+
+    async def _open(self, connection: socket.socket, tls: Mapping[str, Any]) -> None:
+        with suppress(OSError):  # A failed handshake is the caller's affair.
+            await self._loop.connect_accepted_socket(self._new, connection, **tls)

@@ -14,7 +14,7 @@ from quantwire_service.settings import Settings
 log = logging.getLogger("quantwire")
 
 _OWNER_AND_GROUP = 0o660
-_BACKLOG = 2048
+BACKLOG = 2048
 
 
 def _on_tcp(host: str, port: int) -> list[socket.socket]:
@@ -23,7 +23,7 @@ def _on_tcp(host: str, port: int) -> list[socket.socket]:
     found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     for family, address in dict.fromkeys((family, address) for family, _, _, _, address in found):
         try:
-            listeners.append(socket.create_server(address, family=family, backlog=_BACKLOG))
+            listeners.append(socket.create_server(address, family=family, backlog=BACKLOG))
         except OSError as error:
             if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                 raise
@@ -41,7 +41,7 @@ def _on_path(path: Path) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
     path.chmod(_OWNER_AND_GROUP)  # Nobody can connect until it listens.
-    listener.listen(_BACKLOG)
+    listener.listen(BACKLOG)
     return listener
 
 
@@ -51,7 +51,9 @@ def listening(settings: Settings) -> Iterator[list[socket.socket]]:
     try:
         listeners = _on_tcp(settings.host, settings.port)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log.info("listening on http://%s:%d", host, listeners[0].getsockname()[1])
+        log.info(
+            "listening on %s://%s:%d", "https" if settings.ssl_certfile else "http", host, listeners[0].getsockname()[1]
+        )
         if path:
             place = str(path)
             listeners.append(_on_path(path))

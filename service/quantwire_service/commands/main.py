@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 _NEEDS = (
     "fastapi",
+    "fastapi_swagger",
     "httptools",
     "numba",
     "prometheus_client",

@@ -9,8 +9,10 @@ from pydantic import Field, model_validator
 from pydantic_settings import SettingsConfigDict
 from ray import serve
 
-from quantwire_service.commands.serve import DRAIN_SECONDS, configure_process
+from quantwire_service.commands.process import configure_process
+from quantwire_service.commands.serve import DRAIN_SECONDS
 from quantwire_service.http.app import App
+from quantwire_service.runtime.configuration import Configuration
 from quantwire_service.runtime.service import Service
 from quantwire_service.settings import Settings
 
@@ -27,8 +29,8 @@ class RaySettings(Settings):
 
     @model_validator(mode="after")
     def _refuse_one_host_flags(self) -> Self:
-        if self.uds or self.shared_memory or self.workers > 1:
-            raise ValueError("--uds, --shared-memory and --workers are for quantwire-server; Ray has replicas")
+        if self.uds or self.shared_memory or self.workers > 1 or self.ssl_certfile:
+            raise ValueError("--uds, --shared-memory, --workers and TLS are for quantwire-server; Ray has its proxies")
         return self
 
     @property
@@ -40,7 +42,7 @@ class RaySettings(Settings):
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         configure_process(settings)
-        self._service = Service(settings)
+        self._service = Service(settings, Configuration.read(settings))
         await asyncio.to_thread(self._service.warm)
         self.check_health()
         self._watcher = asyncio.create_task(self._service.watch())

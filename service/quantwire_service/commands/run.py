@@ -1,25 +1,33 @@
-"""What `quantwire-server` does with its settings."""
+"""What `quantwire-server` does with its settings. It looks for mistakes before it imports what is slow."""
 
 from quantwire_kernels.backends.choose import choose_device
-from quantwire_service.commands.check import check
 from quantwire_service.commands.listeners import listening
-from quantwire_service.commands.serve import Server, configure_process, end_process
-from quantwire_service.commands.workers import supervise
-from quantwire_service.runtime.service import Service
+from quantwire_service.commands.process import configure_process, end_process
+from quantwire_service.commands.reloading import HangUps
+from quantwire_service.commands.tls import read_certificate
+from quantwire_service.runtime.configuration import Configuration
 from quantwire_service.settings import Settings
 
 
 def run(settings: Settings) -> int:
     """Returns the exit status, unless it ends the process itself."""
     configure_process(settings)
-    if settings.workers > 1 and not settings.check:
-        if settings.device != "auto":
-            choose_device(settings.device)  # So that a missing card is reported once.
-        with listening(settings) as sockets:
-            return supervise(settings, sockets)
-    service = Service(settings)
+    hang_ups, configuration = HangUps(), Configuration.read(settings)
+    read_certificate(settings)
     if settings.check:
-        return check(service.device, service.pipelines)
+        from quantwire_service.commands.check import check
+
+        return check(choose_device(settings.device).name, configuration.pipelines)
     with listening(settings) as sockets:
-        Server(service).run(sockets)
+        if settings.workers > 1:
+            from quantwire_service.commands.workers import supervise
+
+            return supervise(settings, configuration, sockets, hang_ups)
+        from quantwire_service.commands.serve import Server
+        from quantwire_service.runtime.service import Service
+
+        server = Server(service := Service(settings, configuration))
+        hang_ups.serve(settings, server.prepare, service.seat.board)
+        del configuration  # A reload must be able to free its tensors.
+        server.run(sockets)
     return end_process(1 if service.failure else 0)

@@ -1,24 +1,25 @@
 """Runs the app under uvicorn: listens while it warms up, drains on SIGTERM, and exits non-zero on a failure."""
 
 import asyncio
-import logging
 import os
 import signal
 import socket
 import threading
 from functools import partial
 from types import FrameType
-from typing import NoReturn
+from typing import Any
 
 import uvicorn
 
 from quantwire_service.commands.accepting import Acceptor
+from quantwire_service.commands.listeners import BACKLOG
+from quantwire_service.commands.reloading import Commit
+from quantwire_service.commands.tls import Certificate, read_certificate
 from quantwire_service.http.app import App
 from quantwire_service.http.uvicorn_protocol import Connection
-from quantwire_service.runtime import malloc
 from quantwire_service.runtime.board import WARMING
+from quantwire_service.runtime.configuration import Configuration
 from quantwire_service.runtime.service import Service
-from quantwire_service.settings import Settings
 
 LAME_DUCK_SECONDS = 1
 """For this long after SIGTERM the port stays open, so that probes and callers are told rather than refused."""
@@ -46,23 +47,51 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
+        self._certificate = (first := read_certificate(service.settings)) and Certificate(first)
         self._watchers: list[asyncio.Task[None]] = []
         service.on_failure = self._give_up
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        warming = threading.Thread(target=self._service.warm, name="quantwire-warm-up", daemon=True)
-        warming.start()
+        threading.Thread(target=self._service.warm, name="quantwire-warm-up", daemon=True).start()
         seat = self._service.seat
         # A worker that replaces another leaves callers to its fellows until it can serve them.
-        while seat.board.phase[0] != WARMING and warming.is_alive() and not self.should_exit:
+        while seat.board.phase[0] != WARMING and not self._service.has_tried_warming.is_set() and not self.should_exit:
             seat.board.ticks[seat.worker] += 1
             await asyncio.sleep(0.05)
         if not self.should_exit:
-            await super().startup(sockets if seat.board.workers == 1 else [])
-            if seat.board.workers > 1:
-                new = partial(Connection, self.config, self.server_state, {})
-                self.servers.append(Acceptor(seat, sockets or [], self.server_state.connections, new))  # type: ignore[arg-type]
+            await super().startup([])
+            await self._accept_from(sockets or [])
         self._watchers = [asyncio.create_task(self._service.watch()), asyncio.create_task(self._cut_stalled())]
+
+    async def _accept_from(self, sockets: list[socket.socket]) -> None:
+        """uvicorn would put TLS on the Unix socket too."""
+        tls: dict[str, Any] = {}
+        if self._certificate:
+            tls = {"ssl": self._certificate.listening, "ssl_handshake_timeout": self._service.settings.stall_timeout}
+        listeners = {each: {} if each.family == socket.AF_UNIX else tls for each in sockets}
+        seat, new = self._service.seat, partial(Connection, self.config, self.server_state, {})
+        if seat.board.workers > 1:
+            self.servers.append(Acceptor(seat, listeners, self.server_state.connections, new))  # type: ignore[arg-type]
+            return
+        for listener, options in listeners.items():
+            self.servers.append(
+                await asyncio.get_running_loop().create_server(new, sock=listener, backlog=BACKLOG, **options)
+            )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if self._service.tracing:
+            await asyncio.to_thread(self._service.tracing.flush)
+
+    def prepare(self, configuration: Configuration) -> Commit:
+        certificate, commit_service = read_certificate(self._service.settings), self._service.prepare(configuration)
+
+        def commit() -> None:
+            commit_service()
+            if self._certificate and certificate:
+                self._certificate.latest = certificate
+
+        return commit
 
     async def on_tick(self, counter: int) -> bool:
         seat = self._service.seat
@@ -90,16 +119,3 @@ class Server(uvicorn.Server):
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Connection):
                     connection.cut_if_stalled(interval, timeout)
-
-
-def configure_process(settings: Settings) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("quantwire").setLevel(settings.log_level.upper())
-    logging.getLogger("uvicorn.error").setLevel(settings.log_level.upper())
-    malloc.keep_freed_memory(settings.max_inflight_bytes // 2 // settings.workers)
-
-
-def end_process(status: int) -> NoReturn:
-    """An orderly exit would wait for threads that may be stuck in a compiler or on a dead device."""
-    logging.shutdown()
-    os._exit(status)

@@ -4,10 +4,10 @@ FastAPI's router and request objects would more than double the cost of a small 
 """
 
 import itertools
-import logging
 import re
 import secrets
 from collections.abc import Callable
+from time import perf_counter
 
 from starlette.types import Message, Receive, Scope, Send
 
@@ -16,21 +16,21 @@ from quantwire_protocol.codecs import binary, json_text, kserve
 from quantwire_protocol.codecs.arrow import codec as arrow
 from quantwire_protocol.codecs.base import ARROW_FILE, ARROW_STREAM, BINARY, JSON, Decoding, Reply, Request
 from quantwire_protocol.codecs.windows import NO_REGIONS
-from quantwire_protocol.errors import ArgumentError, AuthError, MediaTypeError, QuantwireError, show
-from quantwire_service.http import compression
-from quantwire_service.http.auth import PUBLIC_PATHS, Keys
+from quantwire_protocol.errors import ArgumentError, AuthError, MediaTypeError, show
+from quantwire_service.http import compression, docs_page
 from quantwire_service.http.body import BodyReader
+from quantwire_service.http.record import CallRecord
 from quantwire_service.http.reply import error_reply, respond
 from quantwire_service.http.routes import make_api
 from quantwire_service.http.shared_memory_routes import CALLER
+from quantwire_service.http.uvicorn_protocol import FIRST_BYTE
 from quantwire_service.runtime.dispatch import INLINE_ITEMS, dispatch, dispatch_batch
+from quantwire_service.runtime.keys import unauthorized
 from quantwire_service.runtime.service import Service
-from quantwire_service.runtime.visit import INLINE_BYTES, Visit
+from quantwire_service.runtime.visit import INLINE_BYTES, HungUpError, Visit
 
-log = logging.getLogger("quantwire")
-
-SLOW_CALL_SECONDS = 1.0
-_CALL_LINE = "id=%s op=%r status=200 in=%d out=%d queue=%.6f compute=%.6f"
+_PUBLIC_PATHS = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/openapi.json", *docs_page.PATHS}
+_OPS_ROUTE, _INFER_ROUTE = "/v1/ops/{}", "/v2/models/{}/infer"
 _OPS_PREFIX = "/v1/ops/"
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/1)?/infer")
 _REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
@@ -62,28 +62,38 @@ class App:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._api = make_api(service)
-        self._keys = Keys(service.settings.api_key)
         self._bodies = BodyReader(service.settings.max_body_bytes, lambda size: service.engine.backend.allocate(size))
         self._id_format = secrets.token_hex(4).encode() + b"-%x"
         self._ids = itertools.count()
 
     async def _answer(
-        self, visit: Visit, op: str, is_kserve: bool, scope: Scope, receive: Receive, headers: _Headers
+        self,
+        visit: Visit,
+        record: CallRecord,
+        op: str,
+        is_kserve: bool,
+        scope: Scope,
+        receive: Receive,
+        headers: _Headers,
     ) -> Reply:
         """One request, from its headers to its reply."""
         service, query = self._service, scope["query_string"]
-        caller = self._keys.authorize(headers)
-        if op not in service.metrics.by_op:
-            raise unknown_op(op, service.pipelines)
+        if (caller := record.caller) is None:
+            raise unauthorized()
+        if not record.is_known:
+            raise unknown_op(op, service.configuration.pipelines)
         service.require_ready()
+        engine = service.engine
         decode = kserve.decode if is_kserve else _decoder(headers.get(b"content-type", b""), query)
         body = await self._bodies.read(visit, scope, receive, headers)
-        regions = service.shared_memory.of(caller) if service.shared_memory else NO_REGIONS
+        if record.span:
+            record.span.begin("run")
+        regions = service.shared_memory.of(caller.digest) if service.shared_memory else NO_REGIONS
         exchange = await visit.decode(decode(Request(op, body, headers, query, regions)))
         if is_kserve:
             exchange = compression.as_asked(exchange, headers.get(b"accept-encoding"))
         run = dispatch_batch if exchange.call.is_batch else dispatch
-        results, encoding_bytes = await run(service, visit, exchange.call, exchange)
+        results, encoding_bytes = await run(service, engine, visit, exchange.call, exchange)
         if encoding_bytes * exchange.effort > INLINE_BYTES or len(results) > INLINE_ITEMS:
             return await visit.offload(exchange.encode, results)
         return exchange.encode(results)
@@ -101,24 +111,24 @@ class App:
             return await self._delegate(scope, receive, send, headers, request_id)
 
         service, op = self._service, infer[1] if infer else path[len(_OPS_PREFIX) :]
-        metrics = service.metrics.by_op.get(op, service.metrics.unknown)
-        metrics.count_call()
-        visit = Visit(service.budget, service.helpers)
+        began = (scope.get("extensions") or {}).get(FIRST_BYTE) or perf_counter()
+        record = CallRecord(service, op, _INFER_ROUTE if infer else _OPS_ROUTE, headers, request_id, began)
+        visit, status, sent = Visit(service.budget, service.helpers), HungUpError.status, 0
         try:
             try:
-                status, reply = 200, await self._answer(visit, op, not is_v1, scope, receive, headers)
+                status, reply = 200, await self._answer(visit, record, op, not is_v1, scope, receive, headers)
             except Exception as failure:
-                code, status, reply = self._refusal(failure, op, request_id)
-                metrics.count_error(code)
-                status = 400 if infer and status == ArgumentError.status else status
+                error = record.refusal(failure, service)
+                status, reply = (
+                    400 if infer and error.status == ArgumentError.status else error.status,
+                    error_reply(error),
+                )
+            if record.span:
+                record.span.begin("send")
             sent = await respond(scope, send, status, reply, request_id)
         finally:
             visit.end()
-        if status == 200:
-            metrics.record(visit.received, sent, visit.queued, visit.computed)
-            level = logging.INFO if visit.queued + visit.computed > SLOW_CALL_SECONDS else logging.DEBUG
-            if log.isEnabledFor(level):
-                log.log(level, _CALL_LINE, request_id.decode(), op, visit.received, sent, visit.queued, visit.computed)
+            record.end(status, visit, sent)
         return None
 
     async def _delegate(self, scope: Scope, receive: Receive, send: Send, headers: _Headers, request_id: bytes) -> None:
@@ -127,26 +137,8 @@ class App:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
             await send(message)
 
-        try:
-            if scope["path"] not in PUBLIC_PATHS:
-                scope[CALLER] = self._keys.authorize(headers)
-        except AuthError as error:
-            await respond(scope, send, error.status, error_reply(error), request_id)
+        caller = self._service.configuration.keys.find(headers.get(b"authorization", b""))
+        if caller is None and scope["path"] not in _PUBLIC_PATHS:
+            await respond(scope, send, AuthError.status, error_reply(unauthorized()), request_id)
         else:
-            await self._api(scope, receive, send_with_id)
-
-    def _refusal(self, failure: Exception, op: str, request_id: bytes) -> tuple[str, int, Reply]:
-        """Logs a failure. Returns the code, the status and the reply that the caller gets."""
-        place = f"id={request_id.decode()} op={show(op)}"
-        error: QuantwireError | None
-        if isinstance(failure, QuantwireError):
-            log.info("%s status=%d code=%s error=%r", place, failure.status, failure.code, str(failure))
-            error = failure
-        elif error := self._service.diagnose(failure):
-            log.warning("%s status=%d code=%s error=%r", place, error.status, error.code, str(failure))
-        else:
-            log.error("%s status=500 code=internal", place, exc_info=failure)
-            error = QuantwireError(f"internal error; the server's log has it under id={request_id.decode()}")
-        # Tracebacks hold the call's buffers, in cycles that only a later collection would break.
-        failure.__traceback__ = failure.__context__ = None
-        return error.code, error.status, error_reply(error)
+            await self._api({**scope, CALLER: caller}, receive, send_with_id)

@@ -1,5 +1,6 @@
 """The Open Inference Protocol's routes, apart from `infer`."""
 
+from functools import lru_cache
 from typing import Any
 
 from fastapi import APIRouter
@@ -9,16 +10,20 @@ from quantwire_protocol import VERSION
 from quantwire_protocol.codecs import kserve
 from quantwire_protocol.errors import NotFoundError, show
 from quantwire_service.http import kserve_models
+from quantwire_service.runtime.configuration import Configuration
 from quantwire_service.runtime.service import Service
 
 
 def make_router(service: Service) -> APIRouter:
     router = APIRouter()
-    models = kserve_models.models(service.pipelines)
+
+    @lru_cache(1)
+    def models_of(configuration: Configuration) -> dict[str, kserve_models.Model]:
+        return kserve_models.models(configuration.pipelines)
 
     def model(name: str, version: str) -> kserve_models.Model:
-        if name not in models:
-            raise unknown_op(name, service.pipelines)
+        if name not in (models := models_of(service.configuration)):
+            raise unknown_op(name, service.configuration.pipelines)
         if version != kserve.VERSION:
             raise NotFoundError(f"there is no version {show(version)}; every model has version {kserve.VERSION}")
         return models[name]
@@ -43,7 +48,10 @@ def make_router(service: Service) -> APIRouter:
     @router.post("/repository/index")
     async def index() -> list[dict[str, str]]:
         status = "READY" if service.phase == "ready" else "UNAVAILABLE"
-        return [{"name": name, "version": kserve.VERSION, "state": status, "reason": ""} for name in models]
+        return [
+            {"name": name, "version": kserve.VERSION, "state": status, "reason": ""}
+            for name in models_of(service.configuration)
+        ]
 
     for prefix in ("/models/{name}", "/models/{name}/versions/{version}"):
 

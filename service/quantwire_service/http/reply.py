@@ -6,10 +6,11 @@ from starlette.types import Scope, Send
 
 from quantwire_protocol.codecs.base import JSON, Headers, Reply
 from quantwire_protocol.errors import QuantwireError
-from quantwire_service.http.uvicorn_protocol import SHORT_REPLY
+from quantwire_service.http.uvicorn_protocol import PROGRESS_STEPS, SHORT_REPLY
 
 JOIN_BYTES = 64 << 10
 """Up to here a copy costs less than another write."""
+_ENCRYPTED_BYTES = 256 << 10
 
 
 def error_reply(error: QuantwireError) -> Reply:
@@ -32,12 +33,16 @@ async def respond(scope: Scope, send: Send, status: int, reply: Reply, request_i
     pending = reply.parts
     if at_once and size > JOIN_BYTES:  # Our connection takes views; ASGI at large, such as Ray's, wants bytes.
         pending, waiting = [], 0
+        # TLS copies all that it is given, outside the budget, so it gets only what the socket will soon take.
+        step = max(_ENCRYPTED_BYTES, size // PROGRESS_STEPS) if scope["scheme"] == "https" else size
         for part in reply.parts:
             if waiting and waiting + len(part) > JOIN_BYTES:
                 await send({"type": "http.response.body", "body": b"".join(pending), "more_body": True})
                 pending, waiting = [], 0
             if len(part) > JOIN_BYTES:
-                await send({"type": "http.response.body", "body": part, "more_body": True})
+                for start in range(0, len(part), step):
+                    body = memoryview(part)[start : start + step]
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
             else:
                 pending.append(part)
                 waiting += len(part)

@@ -11,13 +11,13 @@ from quantwire_protocol.errors import ArgumentError, MalformedError, show
 from quantwire_service.runtime.regions import Region, SharedMemory
 
 CALLER = "quantwire.caller"
-"""The key under which a scope says whose request it is."""
+"""The key under which a scope says whose request it is: None without a valid key."""
 _MAX_BODY_BYTES = 4096
 _MAX_NAME_LENGTH = 255
 
 
 def _caller(request: Request) -> bytes:
-    return request.scope[CALLER]  # type: ignore[no-any-return]
+    return request.scope[CALLER].digest  # type: ignore[no-any-return]
 
 
 Caller = Annotated[bytes, Depends(_caller)]

@@ -7,6 +7,7 @@ import sys
 import termios
 from collections.abc import Sized
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import httptools
@@ -15,7 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from quantwire_protocol.codecs.base import Headers, Part
 
-SHORT_REPLY, FILL = "quantwire.short_reply", "quantwire.fill"
+SHORT_REPLY, FILL, FIRST_BYTE = "quantwire.short_reply", "quantwire.fill", "quantwire.first_byte"
 """The ASGI extensions that `Connection` offers."""
 MAX_HEAD_BYTES = 128 << 10
 MAX_PIPELINED = 1024
@@ -74,12 +75,12 @@ class _Filler(asyncio.BufferedProtocol):
 
 class Connection(HttpToolsProtocol):
     hundredths_filled = 0
-    _requests = _head_bytes = _body_bytes = 0
+    _requests = _head_bytes = _body_bytes = _drains = 0
     _is_lingering = False
     _running: RequestResponseCycle | None = None
     """The request that the app has. With pipelining, `cycle` is a later one."""
     _last_seen: tuple[int, ...] = ()
-    _stalled_for = 0.0
+    _stalled_for = _first_byte = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -93,10 +94,16 @@ class Connection(HttpToolsProtocol):
             self._running.message_event.set()
         super().connection_lost(exc)
 
+    def resume_writing(self) -> None:
+        self._drains += 1
+        super().resume_writing()
+
     def data_received(self, data: bytes) -> None:
         if self._is_lingering:
             self._body_bytes += len(data)
             return
+        if not self._head_bytes:
+            self._first_byte = perf_counter()
         cycle = self.cycle
         before = cycle, self._body_bytes, cycle and cycle.more_body
         self._unset_keepalive_if_required()
@@ -151,7 +158,7 @@ class Connection(HttpToolsProtocol):
         self._running, self._body_bytes = cycle, 0
         if cycle.waiting_for_100_continue or not cycle.keep_alive:
             cycle.send = partial(self._send_before_body, cycle)  # type: ignore[method-assign]
-        cycle.scope["extensions"] = {SHORT_REPLY: self._reply, FILL: self._fill}  # type: ignore[dict-item]
+        cycle.scope["extensions"] = {SHORT_REPLY: self._reply, FILL: self._fill, FIRST_BYTE: self._first_byte}  # type: ignore[dict-item]
         HttpToolsProtocol._start_asgi_task(self, cycle, app)
 
     async def _send_before_body(self, cycle: RequestResponseCycle, message: Any) -> None:
@@ -164,7 +171,8 @@ class Connection(HttpToolsProtocol):
         await RequestResponseCycle.send(cycle, message)
         if must_linger and not self.transport.is_closing():
             self._is_lingering = True
-            self.transport.write_eof()
+            if self.transport.can_write_eof():  # TLS cannot.
+                self.transport.write_eof()
 
     def switch_to(self, protocol: asyncio.BaseProtocol) -> None:
         self.flow.pause_reading()  # uvloop chooses how to read when reading starts.
@@ -210,7 +218,13 @@ class Connection(HttpToolsProtocol):
     def cut_if_stalled(self, elapsed: float, timeout: float) -> None:
         """Called now and then. A trickle does not count as progress, since it could hold memory for ever."""
         cycle, unread = self._running, self._unread_level()
-        seen = self._requests, self.hundredths_filled, _level(_ASSUMED_BODY_BYTES + self._body_bytes), unread
+        seen = (
+            self._requests,
+            self._drains,
+            self.hundredths_filled,
+            _level(_ASSUMED_BODY_BYTES + self._body_bytes),
+            unread,
+        )
         is_computing = cycle and not cycle.more_body and not cycle.response_complete
         is_owed_more = cycle is None or self._head_bytes or (cycle.more_body and not cycle.body)
         waits_for_peer = unread or (is_owed_more and not is_computing)

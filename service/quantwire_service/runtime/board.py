@@ -5,7 +5,8 @@ from typing import Any
 
 WARMING, READY, DRAINING = range(3)
 _COLUMNS = ("held", "waiting", "compiles", "pids", "is_warm", "connections", "accepts", "ticks")
-_WORD = 8
+_WORD, _SERVERS_WORDS = 8, 3
+METRICS_BYTES = 2 << 20
 
 
 class Board:
@@ -20,27 +21,27 @@ class Board:
     ticks: memoryview
     """It goes up for as long as the worker's event loop turns."""
 
-    def __init__(self, workers: int = 1, counters: int = 0, allocate: Callable[[int], Any] = bytearray) -> None:
+    def __init__(self, workers: int = 1, allocate: Callable[[int], Any] = bytearray) -> None:
         """`allocate` gives zeroed memory, which must be shared if there are several workers."""
-        self.workers, self._counters = workers, counters
-        self._memory = allocate(_WORD * (2 + workers * (len(_COLUMNS) + counters)))
+        self.workers = workers
+        self._memory = allocate(_WORD * (_SERVERS_WORDS + workers * len(_COLUMNS)) + workers * METRICS_BYTES)
         self._lay_out()
 
     def _lay_out(self) -> None:
         data = memoryview(self._memory).cast("B")
         words = data.cast("q")
-        self.phase, self.replacements = words[:1], words[1:2]
+        self.phase, self.replacements, self.has_reload_failed = (words[at : at + 1] for at in range(_SERVERS_WORDS))
         for index, name in enumerate(_COLUMNS):
-            setattr(self, name, words[2 + index * self.workers :][: self.workers])
-        self.counters: Any = data[_WORD * (2 + len(_COLUMNS) * self.workers) :].cast("d")
-        """Each worker's metrics, one after another. They outlive it."""
+            setattr(self, name, words[_SERVERS_WORDS + index * self.workers :][: self.workers])
+        self.metrics = data[-self.workers * METRICS_BYTES :]
+        """Each worker's, one after another. They outlive it."""
 
     def vacate(self, worker: int) -> None:
         self.held[worker] = self.waiting[worker] = self.pids[worker] = self.is_warm[worker] = 0
 
-    def __getstate__(self) -> tuple[int, int, Any]:
-        return self.workers, self._counters, self._memory
+    def __getstate__(self) -> tuple[int, Any]:
+        return self.workers, self._memory
 
-    def __setstate__(self, state: tuple[int, int, Any]) -> None:
-        self.workers, self._counters, self._memory = state
+    def __setstate__(self, state: tuple[int, Any]) -> None:
+        self.workers, self._memory = state
         self._lay_out()

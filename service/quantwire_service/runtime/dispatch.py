@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.joining import ITEM_BYTES
 from quantwire_protocol.batch import as_batch
 from quantwire_protocol.call import Call
@@ -21,7 +22,7 @@ _PLAN_BYTES_PER_ARGUMENT_BYTE = 64
 
 
 async def dispatch_batch(
-    service: Service, visit: Visit, call: Call, exchange: Exchange
+    service: Service, engine: Engine, visit: Visit, call: Call, exchange: Exchange
 ) -> tuple[Sequence[Tensors], int]:
     """As `dispatch`, with like items run as one."""
     items = as_batch(call.items or [])
@@ -29,22 +30,24 @@ async def dispatch_batch(
     used = visit.ticket.used
     with suppress(ArgumentError, TooLargeError):  # Apart, the items show which is at fault, and need no copy.
         weight = INLINE_BYTES * (len(items.lone) + len(items.stacks)) // INLINE_PLANS
-        if joined := await visit.decode(service.engine.join(call), weight):
-            results, encoding_bytes = await dispatch(service, visit, joined.call, exchange)
+        if joined := await visit.decode(engine.join(call), weight):
+            results, encoding_bytes = await dispatch(service, engine, visit, joined.call, exchange)
             return joined.results(results), encoding_bytes
     joined, visit.ticket.used = None, used
     await visit.charge(ITEM_BYTES * sum(len(stack.indices) * len(stack.tensors) for stack in items.stacks))
-    return await dispatch(service, visit, call, exchange)
+    return await dispatch(service, engine, visit, call, exchange)
 
 
-async def dispatch(service: Service, visit: Visit, call: Call, exchange: Exchange) -> tuple[Sequence[Tensors], int]:
+async def dispatch(
+    service: Service, engine: Engine, visit: Visit, call: Call, exchange: Exchange
+) -> tuple[Sequence[Tensors], int]:
     """The outputs, and the memory that encoding them will need, which is charged with the rest."""
     items = 1 if call.items is None else len(call.items)
     if has_many := items > INLINE_PLANS:
         await visit.charge(items * (ITEM_BYTES + _PLAN_BYTES_PER_ARGUMENT_BYTE * len(call.arguments)))
-        job = await visit.do(service.engine.plan_in_turns(call), service.helpers)
+        job = await visit.do(engine.plan_in_turns(call), service.helpers)
     else:
-        job = service.engine.plan(call)
+        job = engine.plan(call)
 
     encoding_bytes = job.over_outputs(exchange.encoding_bytes) if exchange.encoding_bytes else 0
     into = None

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count
@@ -13,17 +14,17 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from quantwire_kernels.backends.choose import choose_device
 from quantwire_kernels.engine.engine import Engine
-from quantwire_kernels.engine.pipeline_file import load_pipelines
-from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_kernels.engine.sample_calls import example_call
-from quantwire_kernels.engine.warmup import start_for_serving
+from quantwire_kernels.engine.warmup import prove_pipelines, start_for_serving
 from quantwire_protocol.errors import StartError, UnavailableError
 from quantwire_protocol.ops import Scale
 from quantwire_service.runtime import malloc
 from quantwire_service.runtime.admission import Budget
 from quantwire_service.runtime.board import DRAINING, READY, WARMING, Board
-from quantwire_service.runtime.metrics import Metrics, counters_for
+from quantwire_service.runtime.configuration import Configuration
+from quantwire_service.runtime.metrics import Metrics
 from quantwire_service.runtime.regions import SharedMemory
+from quantwire_service.runtime.tracing import start_tracing
 from quantwire_service.runtime.worker import Turn, Worker
 from quantwire_service.settings import Settings
 
@@ -51,21 +52,16 @@ class Seat(NamedTuple):
 
     board: Board
     worker: int
-    pipelines: dict[str, Pipeline]
     first_process: int
-
-    @classmethod
-    def alone(cls, settings: Settings) -> "Seat":
-        pipelines = load_pipelines(settings.pipelines)
-        return cls(Board(1, counters_for(pipelines)), 0, pipelines, os.getpid())
 
 
 class Service:
     engine: Engine
+    """A reload replaces it and the configuration. A call keeps those that it began with."""
 
-    def __init__(self, settings: Settings, seat: Seat | None = None) -> None:
-        self.settings = settings
-        self.seat = board, worker, self.pipelines, first_process = seat or Seat.alone(settings)
+    def __init__(self, settings: Settings, configuration: Configuration, seat: Seat | None = None) -> None:
+        self.settings, self.configuration = settings, configuration
+        self.seat = board, worker, first_process = seat or Seat(Board(), 0, os.getpid())
         board.pids[worker], self._compiles_told = os.getpid(), 0
         self.shared_memory = SharedMemory() if settings.shared_memory else None
         self.device, self.fallback = choose_device(settings.device)
@@ -74,7 +70,9 @@ class Service:
         self.budget = Budget(
             settings.max_inflight_bytes, settings.max_inflight_bytes // _RESERVED_SHARE, board.held, worker
         )
-        self.metrics = Metrics(self.pipelines, board, worker, first_process)
+        self.metrics = Metrics(board, worker, first_process)
+        self.tracing = start_tracing()
+        self.has_tried_warming = threading.Event()
         self.phase = "warming"
         """This process's own. The board has the whole server's."""
         self._servers_phase = board.phase
@@ -86,7 +84,24 @@ class Service:
 
     def warm(self) -> None:
         try:
-            self.engine, fallback = start_for_serving(self.device, self.pipelines)
+            self._warm()
+        finally:
+            self.has_tried_warming.set()
+
+    def prepare(self, configuration: Configuration) -> Callable[[], None]:
+        """Warms its pipelines and compares them with the reference. Calling the result puts it to use."""
+        self.has_tried_warming.wait()
+        self.require_alive()
+        prove_pipelines(engine := self.engine.with_pipelines(configuration.pipelines))
+
+        def commit() -> None:
+            self.engine, self.configuration = engine, configuration
+
+        return commit
+
+    def _warm(self) -> None:
+        try:
+            self.engine, fallback = start_for_serving(self.device, self.configuration.pipelines)
         except Exception as error:
             log.debug("warm-up failed", exc_info=True)
             self.fail(str(error) if isinstance(error, StartError) else f"warm-up failed: {error!r}")
@@ -100,7 +115,7 @@ class Service:
             self.seat.board.is_warm[self.seat.worker] = True
             if self._servers_phase[0] == WARMING and all(self.seat.board.is_warm):
                 self._servers_phase[0] = READY
-                log.info("ready, with %d pipelines", len(self.pipelines))
+                log.info("ready, with %d pipelines", len(self.configuration.pipelines))
 
     def drain(self) -> None:
         if self.phase != "failed":
@@ -152,7 +167,7 @@ class Service:
         if self.shared_memory:
             size = sum(region.size for region in self.shared_memory.regions())
             gauges.append(GaugeMetricFamily("quantwire_shared_memory_bytes", "In registered regions", size))
-        return self.metrics.render(gauges)
+        return self.metrics.render(self.configuration.pipelines, gauges)
 
     def _tell_the_board(self) -> None:
         board, worker = self.seat.board, self.seat.worker

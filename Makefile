@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-card test-models test-clients test-deploy lint generate bench gpu-report
+.PHONY: serve test test-slow test-card test-models test-clients test-deploy lint generate bench gpu-report
 
 serve: .venv/server.installed
 	$(BIN)/quantwire-server $(ARGS)
 
 test: .venv/dev.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-slow: .venv/dev.installed
+	$(BIN)/pytest -q -n 2 -m slow $(ARGS)
 
 # The kernel tests that need no card, or that have no use for one, run in `make test`.
 test-card: .venv/dev.installed .scratch/triton-oldest .scratch/triton-newest

@@ -116,6 +116,7 @@ def test_every_flag_and_metric_is_in_the_manual(server):
     assert len(metrics) > 5 and [name for name in flags + metrics if f"`{name}`" not in manual] == []
 
 
+@pytest.mark.slow
 def test_the_guide_adds_an_op_that_passes_mypy_and_the_tests(tmp_path):
     for name in ("clients", "kernels", "protocol", "scripts", "service", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)

@@ -22,6 +22,7 @@ def variants(calls):
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100])
+@pytest.mark.slow
 def test_every_warm_variant_compiles(capability):
     command = [sys.executable, "-m", "tests.support.compile_variants", str(capability)]
     kernels = json.loads(subprocess.check_output(command, env=environment()))

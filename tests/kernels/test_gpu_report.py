@@ -9,6 +9,7 @@ from tests.support.server import ROOT
 
 
 @pytest.mark.skipif(ON_GPU, reason="the report itself runs these tests there")
+@pytest.mark.slow
 def test_the_report_runs_at_toy_sizes(tmp_path):
     subprocess.run(
         [sys.executable, ROOT / "benchmarks" / "gpu_report.py", "--toy", "--out", tmp_path], cwd=tmp_path, check=True

@@ -160,6 +160,7 @@ def test_safetensors_gains_further_outputs(command, qw, tmp_path):
         ("apply dynamic_quantize a_scale.npy -o a.npy", "would overwrite"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_is_one_line_and_changes_no_file(command, tmp_path, line, message):
     last_is_nan = np.concatenate([X[:-1], X[-1:] * np.nan])
     pq.write_table(pa.table({"x": fixed_lists(last_is_nan), "ragged": [*X[:-1], X[0, :1]]}), tmp_path / "in.parquet")

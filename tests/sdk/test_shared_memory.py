@@ -42,7 +42,7 @@ def segments_of(client):
 
 
 def test_large_tensors_stay_off_the_socket(qw, sharing_server):
-    qw.scale(X, out_dtype="float64")  # This shows that the op's outputs may outgrow x.
+    qw.scale(X, 3, out_dtype="float64")  # This shows that the op's outputs may outgrow x.
     before, here = on_the_socket(sharing_server), Client.local("cpu")
     assert np.array_equal(qw.scale(X, 2, out_dtype="float64"), X.astype(np.float64) * 2)
     assert torch.equal(qw.scale(torch.from_numpy(X).T, 2), torch.from_numpy(X).T * 2)

@@ -49,6 +49,7 @@ async def later(client: AsyncClient) -> None:
 """
 
 
+@pytest.mark.slow
 def test_mypy_knows_the_results_and_rejects_nonsense():
     checked = subprocess.run(
         [sys.executable, "-m", "mypy", "--config-file", "", "--strict", "-c", PROGRAM],

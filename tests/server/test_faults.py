@@ -153,12 +153,14 @@ def start(*flags, command=SERVER, **variables):
     return subprocess.run([*command, *flags], env=environment(**variables), capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_check_prints_a_table():
     finished = start("--check")
     assert finished.returncode == 0, finished.stderr
     assert "GB/s" in finished.stdout and finished.stdout.count(" ok ") == 3 * 25
 
 
+@pytest.mark.slow
 def test_check_fails_on_a_mismatch():
     finished = start("--check", "--device", "cpu", command=FAULTY, WRONG="1")
     assert finished.returncode == 1 and "MISMATCH" in finished.stdout
@@ -180,6 +182,7 @@ def test_a_wrong_start_says_why_in_one_line(flags, message):
     assert message in finished.stderr and "hunter2" not in finished.stderr
 
 
+@pytest.mark.slow
 def test_a_damaged_kernel_cache_heals(tmp_path):
     job = "import quantwire; assert quantwire.Client.local('cpu').transport.start().backend.name == 'cpu'"
     full_disk = (

@@ -11,6 +11,7 @@ checks = schemathesis.checks
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
+@pytest.mark.slow
 def test_replies_are_as_documented(server, op, mode):
     document = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
 

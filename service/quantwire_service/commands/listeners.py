@@ -45,19 +45,23 @@ def _on_path(path: Path) -> socket.socket:
     return listener
 
 
+def announce(settings: Settings, listeners: list[socket.socket]) -> None:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    log.info(
+        "listening on %s://%s:%d", "https" if settings.ssl_certfile else "http", host, listeners[0].getsockname()[1]
+    )
+    if settings.uds:
+        log.info("listening on unix://%s", settings.uds.absolute())
+
+
 @contextmanager
 def listening(settings: Settings) -> Iterator[list[socket.socket]]:
     place, path = f"{settings.host} port {settings.port}", settings.uds
     try:
         listeners = _on_tcp(settings.host, settings.port)
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log.info(
-            "listening on %s://%s:%d", "https" if settings.ssl_certfile else "http", host, listeners[0].getsockname()[1]
-        )
         if path:
             place = str(path)
             listeners.append(_on_path(path))
-            log.info("listening on unix://%s", path.absolute())
     except OSError as error:
         raise StartError(f"cannot listen on {place}: {error.strerror or error}") from None
     ours = path and path.stat()

@@ -1,7 +1,7 @@
 """What `quantwire-server` does with its settings. It looks for mistakes before it imports what is slow."""
 
 from quantwire_kernels.backends.choose import choose_device
-from quantwire_service.commands.listeners import listening
+from quantwire_service.commands.listeners import announce, listening
 from quantwire_service.commands.process import configure_process, end_process
 from quantwire_service.commands.reloading import HangUps
 from quantwire_service.commands.tls import read_certificate
@@ -19,6 +19,9 @@ def run(settings: Settings) -> int:
 
         return check(choose_device(settings.device).name, configuration.pipelines)
     with listening(settings) as sockets:
+        if settings.device != "auto":
+            choose_device(settings.device)  # So that a missing card is reported once, whatever the workers.
+        announce(settings, sockets)
         if settings.workers > 1:
             from quantwire_service.commands.workers import supervise
 

@@ -16,7 +16,6 @@ from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import multiprocess
 
 from quantwire_kernels import container
-from quantwire_kernels.backends.choose import choose_device
 from quantwire_protocol.errors import StartError
 from quantwire_service.commands.process import configure_process, end_process
 from quantwire_service.commands.reloading import Commit, HangUps, Prepare, describe, in_background
@@ -160,8 +159,6 @@ class _Supervisor(multiprocess.Multiprocess):
 
 
 def supervise(settings: Settings, configuration: Configuration, sockets: list[socket.socket], hang_ups: HangUps) -> int:
-    if settings.device != "auto":
-        choose_device(settings.device)  # So that a missing card is reported once.
     os.environ.setdefault("NUMBA_NUM_THREADS", str(max(container.cores() // settings.workers, 1)))
     supervisor = _Supervisor(settings, configuration, sockets)
     hang_ups.serve(settings, supervisor.prepare, supervisor.board)

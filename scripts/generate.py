@@ -26,7 +26,7 @@ from abc import ABCMeta
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
-from quantwire.hints import Array, DTypeObject, Later, Number, Step, Torch, Values
+from quantwire.hints import Array, DTypeObject, Later, Number, Step, SupportsArray, Torch, Values
 from quantwire.methods import Methods
 from quantwire_protocol.dtypes import DType, Float, Quantized
 from quantwire_protocol.weights import FloatFormat, ReadFormat, TargetFormat
@@ -90,7 +90,7 @@ def definition(op, form, x, array, wrap):
     for name, parameter in list(inspect.signature(getattr(OpMethods, op.op)).parameters.items())[2:]:
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parameters:
             parameters.append("*")
-        hint = "Values | None" if name == "out" else type_of(op, name)
+        hint = "SupportsArray | None" if name == "out" else type_of(op, name)
         parameters.append(
             narrowed.get(name) or f"{name}: {hint}{'' if parameter.default is parameter.empty else ' = ...'}"
         )

@@ -18,8 +18,8 @@ from rich.table import Table
 
 from quantwire.checkpoints.conversion import Conversion
 from quantwire.checkpoints.folder import is_checkpoint
+from quantwire.checkpoints.options import TARGETS, Options
 from quantwire.checkpoints.report import summary
-from quantwire.checkpoints.routes import TARGETS, Options
 from quantwire.client import DEFAULT_URL, Client
 from quantwire.files.drafts import ENDING_SIGNALS
 from quantwire.files.settings import Settings

@@ -6,14 +6,14 @@ from abc import ABCMeta
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
-from quantwire.hints import Array, DTypeObject, Later, Number, Step, Torch, Values
+from quantwire.hints import Array, DTypeObject, Later, Number, Step, SupportsArray, Torch, Values
 from quantwire.methods import Methods
 from quantwire_protocol.dtypes import DType, Float, Quantized
 from quantwire_protocol.weights import FloatFormat, ReadFormat, TargetFormat
 
 class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=ABCMeta):
     @overload
-    def scale(self, x: Torch, scale: Number = ..., bias: Number = ..., *, bias_after_scale: bool = ..., truncate: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def scale(self, x: Torch, scale: Number = ..., bias: Number = ..., *, bias_after_scale: bool = ..., truncate: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """`x * scale + bias`, or `(x + bias) * scale`.
 
         Args:
@@ -30,9 +30,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def scale(self, x: Values, scale: Number = ..., bias: Number = ..., *, bias_after_scale: bool = ..., truncate: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def scale(self, x: Values, scale: Number = ..., bias: Number = ..., *, bias_after_scale: bool = ..., truncate: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def per_channel_scale(self, x: Torch, scales: Values, axis: int = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def per_channel_scale(self, x: Torch, scales: Values, axis: int = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """`x * scales` along an axis.
 
         Args:
@@ -47,9 +47,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def per_channel_scale(self, x: Values, scales: Values, axis: int = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def per_channel_scale(self, x: Values, scales: Values, axis: int = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def dequantize(self, x: Torch, scale: Number | None = ..., shift: Number = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def dequantize(self, x: Torch, scale: Number | None = ..., shift: Number = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """`(x - shift) / scale`, as in Paddle and oneDNN.
 
         Args:
@@ -64,9 +64,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def dequantize(self, x: Values, scale: Number | None = ..., shift: Number = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def dequantize(self, x: Values, scale: Number | None = ..., shift: Number = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def cast(self, x: Torch, out_dtype: Float | DTypeObject, *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def cast(self, x: Torch, out_dtype: Float | DTypeObject, *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """x in another float dtype, rounded once.
 
         Args:
@@ -79,9 +79,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def cast(self, x: Values, out_dtype: Float | DTypeObject, *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def cast(self, x: Values, out_dtype: Float | DTypeObject, *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def layer_norm(self, x: Torch, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[False] = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def layer_norm(self, x: Torch, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[False] = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """Zero mean and unit variance over the trailing axes, then `* weight + bias`.
 
         Args:
@@ -99,15 +99,15 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             Those of (y, mean, variance) that the arguments call for, as the kind of array that x is.
         """
     @overload
-    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[False] = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[False] = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def layer_norm(self, x: Torch, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[True], x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Torch, Torch, Torch]: ...
+    def layer_norm(self, x: Torch, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[True], x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Torch, Torch, Torch]: ...
     @overload
-    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[True], x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Array, Array, Array]: ...
+    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[True], x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Array, Array, Array]: ...
     @overload
-    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Any: ...
+    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Any: ...
     @overload
-    def rms_norm(self, x: Torch, weight: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def rms_norm(self, x: Torch, weight: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """Unit root mean square over the trailing axes, then `* weight`: ONNX RMSNormalization.
 
         Args:
@@ -123,9 +123,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def rms_norm(self, x: Values, weight: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def rms_norm(self, x: Values, weight: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def l2_normalize(self, x: Torch, *, epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def l2_normalize(self, x: Torch, *, epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """`x / max(norm(x), epsilon)` over the last axis.
 
         Args:
@@ -139,9 +139,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def l2_normalize(self, x: Values, *, epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def l2_normalize(self, x: Values, *, epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def quantize_linear(self, x: Torch, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., dtype: Quantized | DTypeObject | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def quantize_linear(self, x: Torch, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., dtype: Quantized | DTypeObject | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """`saturate(round(x / scale) + zero_point)`: ONNX QuantizeLinear.
 
         Args:
@@ -158,9 +158,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def quantize_linear(self, x: Values, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., dtype: Quantized | DTypeObject | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def quantize_linear(self, x: Values, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., dtype: Quantized | DTypeObject | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def dequantize_linear(self, x: Torch, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., scale_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def dequantize_linear(self, x: Torch, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., scale_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """`(x - zero_point) * scale`: ONNX DequantizeLinear.
 
         Args:
@@ -178,9 +178,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def dequantize_linear(self, x: Values, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., scale_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def dequantize_linear(self, x: Values, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., scale_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def dynamic_quantize(self, x: Torch, dtype: Literal['int16', 'int8', 'int4', 'float8_e4m3fn', 'float8_e5m2', 'float4_e2m1fn'] = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[True] | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Torch, Torch]:
+    def dynamic_quantize(self, x: Torch, dtype: Literal['int16', 'int8', 'int4', 'float8_e4m3fn', 'float8_e5m2', 'float4_e2m1fn'] = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[True] | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Torch, Torch]:
         """Finds a scale for each row, each block or the whole tensor, then quantizes.
 
         Args:
@@ -196,19 +196,19 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             Those of (y, scale, zero_point) that the arguments call for, as the kind of array that x is.
         """
     @overload
-    def dynamic_quantize(self, x: Values, dtype: Literal['int16', 'int8', 'int4', 'float8_e4m3fn', 'float8_e5m2', 'float4_e2m1fn'] = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[True] | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Array, Array]: ...
+    def dynamic_quantize(self, x: Values, dtype: Literal['int16', 'int8', 'int4', 'float8_e4m3fn', 'float8_e5m2', 'float4_e2m1fn'] = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[True] | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Array, Array]: ...
     @overload
-    def dynamic_quantize(self, x: Torch, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[False], x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Torch, Torch, Torch]: ...
+    def dynamic_quantize(self, x: Torch, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[False], x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Torch, Torch, Torch]: ...
     @overload
-    def dynamic_quantize(self, x: Values, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[False], x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Array, Array, Array]: ...
+    def dynamic_quantize(self, x: Values, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[False], x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Array, Array, Array]: ...
     @overload
-    def dynamic_quantize(self, x: Torch, dtype: Literal['uint16', 'uint8', 'uint4'], *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Torch, Torch, Torch]: ...
+    def dynamic_quantize(self, x: Torch, dtype: Literal['uint16', 'uint8', 'uint4'], *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Torch, Torch, Torch]: ...
     @overload
-    def dynamic_quantize(self, x: Values, dtype: Literal['uint16', 'uint8', 'uint4'], *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Array, Array, Array]: ...
+    def dynamic_quantize(self, x: Values, dtype: Literal['uint16', 'uint8', 'uint4'], *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Array, Array, Array]: ...
     @overload
-    def dynamic_quantize(self, x: Values, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Any: ...
+    def dynamic_quantize(self, x: Values, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Any: ...
     @overload
-    def truncate_dim(self, x: Torch, size: int, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def truncate_dim(self, x: Torch, size: int, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """The first `size` elements of the last axis, as Matryoshka embeddings allow.
 
         Args:
@@ -222,7 +222,7 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def truncate_dim(self, x: Values, size: int, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def truncate_dim(self, x: Values, size: int, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
     def stats(self, x: Torch, axis: int = ..., *, per_tensor: bool = ..., x_dtype: DType | DTypeObject | None = ...) -> tuple[Torch, Torch, Torch, Torch]:
         """The least value, the greatest, the mean and the biased variance, for each position along an axis.
@@ -239,7 +239,7 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
     @overload
     def stats(self, x: Values, axis: int = ..., *, per_tensor: bool = ..., x_dtype: DType | DTypeObject | None = ...) -> tuple[Array, Array, Array, Array]: ...
     @overload
-    def quantize_range(self, x: Torch, min: Values, max: Values, dtype: Literal['int8', 'uint8'] = ..., *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def quantize_range(self, x: Torch, min: Values, max: Values, dtype: Literal['int8', 'uint8'] = ..., *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """`clamp(floor((x - min) / step), 0, 255)`, less 128 for int8, as in sentence-transformers.
 
         Args:
@@ -254,9 +254,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def quantize_range(self, x: Values, min: Values, max: Values, dtype: Literal['int8', 'uint8'] = ..., *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def quantize_range(self, x: Values, min: Values, max: Values, dtype: Literal['int8', 'uint8'] = ..., *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def dequantize_range(self, x: Torch, min: Values, max: Values, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def dequantize_range(self, x: Torch, min: Values, max: Values, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """The middle of each code's bucket: `min + (code + 0.5) * step`.
 
         Args:
@@ -271,9 +271,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def dequantize_range(self, x: Values, min: Values, max: Values, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def dequantize_range(self, x: Values, min: Values, max: Values, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def binarize(self, x: Torch, threshold: Values | None = ..., *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def binarize(self, x: Torch, threshold: Values | None = ..., *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """One bit for `x > threshold`, eight to a uint8 along the last axis, the first in the top bit.
 
         Args:
@@ -286,9 +286,9 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def binarize(self, x: Values, threshold: Values | None = ..., *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
+    def binarize(self, x: Values, threshold: Values | None = ..., *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
     @overload
-    def encode_weight(self, x: Torch, format: FloatFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Torch, Torch, Torch]:
+    def encode_weight(self, x: Torch, format: FloatFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Torch, Torch, Torch]:
         """A weight `[out, in]` as a checkpoint stores it, with what that does to each row.
 
         Args:
@@ -304,19 +304,19 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             Those of (y, scale, zero_point, mean_square, mean_square_error) that the arguments call for, as the kind of array that x is.
         """
     @overload
-    def encode_weight(self, x: Values, format: FloatFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Array, Array, Array]: ...
+    def encode_weight(self, x: Values, format: FloatFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Array, Array, Array]: ...
     @overload
-    def encode_weight(self, x: Torch, format: Literal['fp8', 'fp8-block', 'w8a8', 'w8a16', 'w4a16', 'nvfp4', 'mxfp4'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Torch, Torch, Torch, Torch]: ...
+    def encode_weight(self, x: Torch, format: Literal['fp8', 'fp8-block', 'w8a8', 'w8a16', 'w4a16', 'nvfp4', 'mxfp4'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Torch, Torch, Torch, Torch]: ...
     @overload
-    def encode_weight(self, x: Values, format: Literal['fp8', 'fp8-block', 'w8a8', 'w8a16', 'w4a16', 'nvfp4', 'mxfp4'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Array, Array, Array, Array]: ...
+    def encode_weight(self, x: Values, format: Literal['fp8', 'fp8-block', 'w8a8', 'w8a16', 'w4a16', 'nvfp4', 'mxfp4'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Array, Array, Array, Array]: ...
     @overload
-    def encode_weight(self, x: Torch, format: Literal['w4a16-asym'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Torch, Torch, Torch, Torch, Torch]: ...
+    def encode_weight(self, x: Torch, format: Literal['w4a16-asym'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Torch, Torch, Torch, Torch, Torch]: ...
     @overload
-    def encode_weight(self, x: Values, format: Literal['w4a16-asym'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> tuple[Array, Array, Array, Array, Array]: ...
+    def encode_weight(self, x: Values, format: Literal['w4a16-asym'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> tuple[Array, Array, Array, Array, Array]: ...
     @overload
-    def encode_weight(self, x: Values, format: TargetFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Any: ...
+    def encode_weight(self, x: Values, format: TargetFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Any: ...
     @overload
-    def decode_weight(self, x: Torch, format: ReadFormat, scale: Values, zero_point: Values | None = ..., *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., group_index: Values | None = ..., table: Values | None = ..., width: int | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Torch:
+    def decode_weight(self, x: Torch, format: ReadFormat, scale: Values, zero_point: Values | None = ..., *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., group_index: Values | None = ..., table: Values | None = ..., width: int | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Torch:
         """The weight `[out, in]` that a checkpoint's tensors stand for.
 
         Args:
@@ -337,8 +337,8 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
             y, as the kind of array that x is.
         """
     @overload
-    def decode_weight(self, x: Values, format: ReadFormat, scale: Values, zero_point: Values | None = ..., *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., group_index: Values | None = ..., table: Values | None = ..., width: int | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Array: ...
-    def chain(self, x: Values, steps: Sequence[Step], *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Any:
+    def decode_weight(self, x: Values, format: ReadFormat, scale: Values, zero_point: Values | None = ..., *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., group_index: Values | None = ..., table: Values | None = ..., width: int | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Array: ...
+    def chain(self, x: Values, steps: Sequence[Step], *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Any:
         """Feeds each step's `y` to the next, fused wherever one pass over memory can do it.
 
         Args:
@@ -354,7 +354,7 @@ class OpMethods(Methods[Any, dict[str, Any], list[dict[str, Any]]], metaclass=AB
 
 class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[str, Any]]]], metaclass=ABCMeta):
     @overload
-    def scale(self, x: Torch, scale: Number = ..., bias: Number = ..., *, bias_after_scale: bool = ..., truncate: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def scale(self, x: Torch, scale: Number = ..., bias: Number = ..., *, bias_after_scale: bool = ..., truncate: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """`x * scale + bias`, or `(x + bias) * scale`.
 
         Args:
@@ -371,9 +371,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def scale(self, x: Values, scale: Number = ..., bias: Number = ..., *, bias_after_scale: bool = ..., truncate: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def scale(self, x: Values, scale: Number = ..., bias: Number = ..., *, bias_after_scale: bool = ..., truncate: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def per_channel_scale(self, x: Torch, scales: Values, axis: int = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def per_channel_scale(self, x: Torch, scales: Values, axis: int = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """`x * scales` along an axis.
 
         Args:
@@ -388,9 +388,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def per_channel_scale(self, x: Values, scales: Values, axis: int = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def per_channel_scale(self, x: Values, scales: Values, axis: int = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def dequantize(self, x: Torch, scale: Number | None = ..., shift: Number = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def dequantize(self, x: Torch, scale: Number | None = ..., shift: Number = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """`(x - shift) / scale`, as in Paddle and oneDNN.
 
         Args:
@@ -405,9 +405,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def dequantize(self, x: Values, scale: Number | None = ..., shift: Number = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def dequantize(self, x: Values, scale: Number | None = ..., shift: Number = ..., *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def cast(self, x: Torch, out_dtype: Float | DTypeObject, *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def cast(self, x: Torch, out_dtype: Float | DTypeObject, *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """x in another float dtype, rounded once.
 
         Args:
@@ -420,9 +420,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def cast(self, x: Values, out_dtype: Float | DTypeObject, *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def cast(self, x: Values, out_dtype: Float | DTypeObject, *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def layer_norm(self, x: Torch, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[False] = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def layer_norm(self, x: Torch, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[False] = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """Zero mean and unit variance over the trailing axes, then `* weight + bias`.
 
         Args:
@@ -440,15 +440,15 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             Those of (y, mean, variance) that the arguments call for, as the kind of array that x is.
         """
     @overload
-    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[False] = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[False] = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def layer_norm(self, x: Torch, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[True], x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Torch, Torch, Torch]]: ...
+    def layer_norm(self, x: Torch, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[True], x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Torch, Torch, Torch]]: ...
     @overload
-    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[True], x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Array, Array, Array]]: ...
+    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: Literal[True], x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Array, Array, Array]]: ...
     @overload
-    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Any]: ...
+    def layer_norm(self, x: Values, weight: Values | None = ..., bias: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., return_stats: bool = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Any]: ...
     @overload
-    def rms_norm(self, x: Torch, weight: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def rms_norm(self, x: Torch, weight: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """Unit root mean square over the trailing axes, then `* weight`: ONNX RMSNormalization.
 
         Args:
@@ -464,9 +464,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def rms_norm(self, x: Values, weight: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def rms_norm(self, x: Values, weight: Values | None = ..., *, begin_norm_axis: int = ..., epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def l2_normalize(self, x: Torch, *, epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def l2_normalize(self, x: Torch, *, epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """`x / max(norm(x), epsilon)` over the last axis.
 
         Args:
@@ -480,9 +480,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def l2_normalize(self, x: Values, *, epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def l2_normalize(self, x: Values, *, epsilon: Number = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def quantize_linear(self, x: Torch, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., dtype: Quantized | DTypeObject | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def quantize_linear(self, x: Torch, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., dtype: Quantized | DTypeObject | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """`saturate(round(x / scale) + zero_point)`: ONNX QuantizeLinear.
 
         Args:
@@ -499,9 +499,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def quantize_linear(self, x: Values, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., dtype: Quantized | DTypeObject | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def quantize_linear(self, x: Values, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., dtype: Quantized | DTypeObject | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def dequantize_linear(self, x: Torch, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., scale_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def dequantize_linear(self, x: Torch, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., scale_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """`(x - zero_point) * scale`: ONNX DequantizeLinear.
 
         Args:
@@ -519,9 +519,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def dequantize_linear(self, x: Values, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., scale_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def dequantize_linear(self, x: Values, scale: Values, zero_point: Values | None = ..., *, axis: int | None = ..., block_size: int | Sequence[int] | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., scale_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def dynamic_quantize(self, x: Torch, dtype: Literal['int16', 'int8', 'int4', 'float8_e4m3fn', 'float8_e5m2', 'float4_e2m1fn'] = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[True] | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Torch, Torch]]:
+    def dynamic_quantize(self, x: Torch, dtype: Literal['int16', 'int8', 'int4', 'float8_e4m3fn', 'float8_e5m2', 'float4_e2m1fn'] = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[True] | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Torch, Torch]]:
         """Finds a scale for each row, each block or the whole tensor, then quantizes.
 
         Args:
@@ -537,19 +537,19 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             Those of (y, scale, zero_point) that the arguments call for, as the kind of array that x is.
         """
     @overload
-    def dynamic_quantize(self, x: Values, dtype: Literal['int16', 'int8', 'int4', 'float8_e4m3fn', 'float8_e5m2', 'float4_e2m1fn'] = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[True] | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Array, Array]]: ...
+    def dynamic_quantize(self, x: Values, dtype: Literal['int16', 'int8', 'int4', 'float8_e4m3fn', 'float8_e5m2', 'float4_e2m1fn'] = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[True] | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Array, Array]]: ...
     @overload
-    def dynamic_quantize(self, x: Torch, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[False], x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Torch, Torch, Torch]]: ...
+    def dynamic_quantize(self, x: Torch, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[False], x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Torch, Torch, Torch]]: ...
     @overload
-    def dynamic_quantize(self, x: Values, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[False], x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Array, Array, Array]]: ...
+    def dynamic_quantize(self, x: Values, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: Literal[False], x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Array, Array, Array]]: ...
     @overload
-    def dynamic_quantize(self, x: Torch, dtype: Literal['uint16', 'uint8', 'uint4'], *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Torch, Torch, Torch]]: ...
+    def dynamic_quantize(self, x: Torch, dtype: Literal['uint16', 'uint8', 'uint4'], *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Torch, Torch, Torch]]: ...
     @overload
-    def dynamic_quantize(self, x: Values, dtype: Literal['uint16', 'uint8', 'uint4'], *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Array, Array, Array]]: ...
+    def dynamic_quantize(self, x: Values, dtype: Literal['uint16', 'uint8', 'uint4'], *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Array, Array, Array]]: ...
     @overload
-    def dynamic_quantize(self, x: Values, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Any]: ...
+    def dynamic_quantize(self, x: Values, dtype: Quantized | DTypeObject = ..., *, block_size: int | Sequence[int] | None = ..., per_tensor: bool = ..., symmetric: bool | None = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Any]: ...
     @overload
-    def truncate_dim(self, x: Torch, size: int, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def truncate_dim(self, x: Torch, size: int, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """The first `size` elements of the last axis, as Matryoshka embeddings allow.
 
         Args:
@@ -563,7 +563,7 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def truncate_dim(self, x: Values, size: int, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def truncate_dim(self, x: Values, size: int, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
     def stats(self, x: Torch, axis: int = ..., *, per_tensor: bool = ..., x_dtype: DType | DTypeObject | None = ...) -> Later[tuple[Torch, Torch, Torch, Torch]]:
         """The least value, the greatest, the mean and the biased variance, for each position along an axis.
@@ -580,7 +580,7 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
     @overload
     def stats(self, x: Values, axis: int = ..., *, per_tensor: bool = ..., x_dtype: DType | DTypeObject | None = ...) -> Later[tuple[Array, Array, Array, Array]]: ...
     @overload
-    def quantize_range(self, x: Torch, min: Values, max: Values, dtype: Literal['int8', 'uint8'] = ..., *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def quantize_range(self, x: Torch, min: Values, max: Values, dtype: Literal['int8', 'uint8'] = ..., *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """`clamp(floor((x - min) / step), 0, 255)`, less 128 for int8, as in sentence-transformers.
 
         Args:
@@ -595,9 +595,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def quantize_range(self, x: Values, min: Values, max: Values, dtype: Literal['int8', 'uint8'] = ..., *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def quantize_range(self, x: Values, min: Values, max: Values, dtype: Literal['int8', 'uint8'] = ..., *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def dequantize_range(self, x: Torch, min: Values, max: Values, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def dequantize_range(self, x: Torch, min: Values, max: Values, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """The middle of each code's bucket: `min + (code + 0.5) * step`.
 
         Args:
@@ -612,9 +612,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def dequantize_range(self, x: Values, min: Values, max: Values, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def dequantize_range(self, x: Values, min: Values, max: Values, *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def binarize(self, x: Torch, threshold: Values | None = ..., *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def binarize(self, x: Torch, threshold: Values | None = ..., *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """One bit for `x > threshold`, eight to a uint8 along the last axis, the first in the top bit.
 
         Args:
@@ -627,9 +627,9 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def binarize(self, x: Values, threshold: Values | None = ..., *, x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
+    def binarize(self, x: Values, threshold: Values | None = ..., *, x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
     @overload
-    def encode_weight(self, x: Torch, format: FloatFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Torch, Torch, Torch]]:
+    def encode_weight(self, x: Torch, format: FloatFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Torch, Torch, Torch]]:
         """A weight `[out, in]` as a checkpoint stores it, with what that does to each row.
 
         Args:
@@ -645,19 +645,19 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             Those of (y, scale, zero_point, mean_square, mean_square_error) that the arguments call for, as the kind of array that x is.
         """
     @overload
-    def encode_weight(self, x: Values, format: FloatFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Array, Array, Array]]: ...
+    def encode_weight(self, x: Values, format: FloatFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Array, Array, Array]]: ...
     @overload
-    def encode_weight(self, x: Torch, format: Literal['fp8', 'fp8-block', 'w8a8', 'w8a16', 'w4a16', 'nvfp4', 'mxfp4'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Torch, Torch, Torch, Torch]]: ...
+    def encode_weight(self, x: Torch, format: Literal['fp8', 'fp8-block', 'w8a8', 'w8a16', 'w4a16', 'nvfp4', 'mxfp4'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Torch, Torch, Torch, Torch]]: ...
     @overload
-    def encode_weight(self, x: Values, format: Literal['fp8', 'fp8-block', 'w8a8', 'w8a16', 'w4a16', 'nvfp4', 'mxfp4'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Array, Array, Array, Array]]: ...
+    def encode_weight(self, x: Values, format: Literal['fp8', 'fp8-block', 'w8a8', 'w8a16', 'w4a16', 'nvfp4', 'mxfp4'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Array, Array, Array, Array]]: ...
     @overload
-    def encode_weight(self, x: Torch, format: Literal['w4a16-asym'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Torch, Torch, Torch, Torch, Torch]]: ...
+    def encode_weight(self, x: Torch, format: Literal['w4a16-asym'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Torch, Torch, Torch, Torch, Torch]]: ...
     @overload
-    def encode_weight(self, x: Values, format: Literal['w4a16-asym'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[tuple[Array, Array, Array, Array, Array]]: ...
+    def encode_weight(self, x: Values, format: Literal['w4a16-asym'], *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[tuple[Array, Array, Array, Array, Array]]: ...
     @overload
-    def encode_weight(self, x: Values, format: TargetFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: Values | None = ...) -> Later[Any]: ...
+    def encode_weight(self, x: Values, format: TargetFormat, *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., signed_scales: bool = ..., x_dtype: DType | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Any]: ...
     @overload
-    def decode_weight(self, x: Torch, format: ReadFormat, scale: Values, zero_point: Values | None = ..., *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., group_index: Values | None = ..., table: Values | None = ..., width: int | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Torch]:
+    def decode_weight(self, x: Torch, format: ReadFormat, scale: Values, zero_point: Values | None = ..., *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., group_index: Values | None = ..., table: Values | None = ..., width: int | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Torch]:
         """The weight `[out, in]` that a checkpoint's tensors stand for.
 
         Args:
@@ -678,8 +678,8 @@ class AsyncOpMethods(Methods[Later[Any], Later[dict[str, Any]], Later[list[dict[
             y, as the kind of array that x is.
         """
     @overload
-    def decode_weight(self, x: Values, format: ReadFormat, scale: Values, zero_point: Values | None = ..., *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., group_index: Values | None = ..., table: Values | None = ..., width: int | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Array]: ...
-    def chain(self, x: Values, steps: Sequence[Step], *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: Values | None = ...) -> Later[Any]:
+    def decode_weight(self, x: Values, format: ReadFormat, scale: Values, zero_point: Values | None = ..., *, block_size: int | Sequence[int] | None = ..., global_scale: Number | None = ..., group_index: Values | None = ..., table: Values | None = ..., width: int | None = ..., x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Array]: ...
+    def chain(self, x: Values, steps: Sequence[Step], *, x_dtype: DType | DTypeObject | None = ..., out_dtype: Float | DTypeObject | None = ..., out: SupportsArray | None = ...) -> Later[Any]:
         """Feeds each step's `y` to the next, fused wherever one pass over memory can do it.
 
         Args:

@@ -56,15 +56,23 @@ def tiny_model(folder, kind, dtype=torch.bfloat16, **more):
     return loader
 
 
+def input_for(model):
+    return torch.ones(1, 80, 3000, dtype=model.dtype) if model.config.model_type == "whisper" else TOKENS
+
+
 def run(model):
-    x = torch.ones(1, 80, 3000, dtype=model.dtype) if model.config.model_type == "whisper" else TOKENS
     with torch.no_grad():
-        return model(x, **({"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}))[0].float()
+        return model(input_for(model), **({"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}))[
+            0
+        ].float()
 
 
 def assert_loads(convert, loader, target):
     model, faults = loader.from_pretrained(target, output_loading_info=True)
     assert not any(faults.values())
+    if model.config.is_encoder_decoder or loader is transformers.AutoModelForMaskedLM:
+        # As `generate` and sentence-transformers do, this passes by the hook on the whole model.
+        (model.get_encoder() if model.config.is_encoder_decoder else model.base_model)(input_for(model))
     plain = loader.from_pretrained(convert(target, str(model.dtype).removeprefix("torch."))[0])
     found, expected = run(model), run(plain)
     assert (found - expected).norm() < 0.5 * expected.norm()  # Activations may be quantized too, and routers flip.

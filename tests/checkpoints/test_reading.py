@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from quantwire import Client, QuantwireError
 from tests.checkpoints.folders import (
@@ -34,7 +34,9 @@ def assert_decodes(convert, source, sample, **options):
         assert found[name].dtype == dtype and torch.equal(found[name], each), name
     assert "quantization_config" not in config_of(target) and len(report["layers"]) == len(expected)
     assert {path.suffix for path in target.iterdir()} <= {".safetensors", ".json", ".md"}
-    assert not [path for path in target.iterdir() if "quant" in path.name or path.is_symlink()]
+    assert not [
+        path for path in target.iterdir() if path.name.startswith(("quant", "hf_", "expected")) or path.is_symlink()
+    ]
 
 
 def test_there_are_samples():
@@ -139,6 +141,33 @@ def test_an_export_of_modelopt_whose_config_is_silent(convert, tmp_path):
     assert_decodes(convert, source, "modelopt_nvfp4")
 
 
+def test_early_exports(convert, tmp_path):
+    zeros = {f"{DOWN}.weight_zero_point": torch.zeros(64, 1, dtype=torch.int8)}
+    assert_decodes(convert, changed("ct_w8a8", tmp_path / "zeros", zeros), "ct_w8a8")
+    assert_decodes(
+        convert, changed("bnb_int8", tmp_path / "unnamed", quantization_config={"load_in_8bit": True}), "bnb_int8"
+    )
+    source = changed("gptq_v1_sym", tmp_path / "apart", quantization_config=None)
+    (source / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "desc_act": false}')
+    assert_decodes(convert, source, "gptq_v1_sym")
+
+
+def test_the_config_may_name_the_weights(convert, tmp_path):
+    source = changed("ct_source", tmp_path / "in", transformers_weights="other.safetensors")
+    save_file({"a.weight": torch.ones(2)}, source / "other.safetensors")
+    target, _ = convert(source, "float16")
+    assert list(tensors_of(target)) == ["a.weight"] and "transformers_weights" not in config_of(target)
+    assert not (target / "model.safetensors").exists()
+
+
+def test_what_overflows_the_models_own_float16_is_refused(convert, tmp_path):
+    source = changed(
+        "ct_fp8_dynamic", tmp_path / "in", {f"{DOWN}.weight_scale": torch.full([64, 1], 1e4)}, dtype="float16"
+    )
+    with pytest.raises(QuantwireError, match=r"down_proj\.weight': .*beyond"):
+        convert(source, "float16")
+
+
 @pytest.mark.parametrize(
     ("sample", "change", "message"),
     [
@@ -162,6 +191,7 @@ def test_an_export_of_modelopt_whose_config_is_silent(convert, tmp_path):
         ("ct_w4a16", {"settings": {"format": "marlin-24"}}, "'marlin-24'"),
         ("ct_w4a16", {"settings": {"transform_config": {"config_groups": {"u": {}}}}}, "transform_config"),
         ("ct_w4a16", {"settings": {"sparsity_config": {"format": "sparse-24-bitmask"}}}, "'sparse-24-bitmask'"),
+        ("ct_w8a8", {"tensors": {f"{DOWN}.weight_zero_point": torch.ones(64, 1).char()}}, "weight_zero_point"),
         ("ct_w4a16_asym", {"settings": {"config_groups": {"a": scheme("ct_w4a16")}}}, "weight_zero_point"),
         ("ct_nvfp4a16", {"tensors": {f"{DOWN}.weight_global_scale": torch.tensor([np.nan])}}, "global_scale' is NaN"),
         ("ct_source", {"settings": {"quant_method": "gptq", "bits": 4, "group_size": 32}}, "no tensor is"),

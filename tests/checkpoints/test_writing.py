@@ -9,11 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import quantwire
 from quantwire import ArgumentError
-from tests.checkpoints.folders import DOWN, FLOATS, QUANTIZED_SAMPLES, SAMPLES, WRITTEN, changed, config_of, tensors_of
+from tests.checkpoints.folders import (
+    DOWN,
+    FLOATS,
+    QUANTIZED_SAMPLES,
+    SAMPLES,
+    WRITTEN,
+    changed,
+    config_of,
+    tensors_of,
+    write,
+)
 from tests.support.server import environment
 
 ORIGINAL = tensors_of(FLOATS)
@@ -107,6 +117,7 @@ def test_skip(convert, skip):
         ("float16", {"group_size": 32}, "does not fit float16"),
         ("w4a16-asym", {"signed_scales": True}, "for w4a16"),
         ("w8a8", {"skip": ["down_proj"]}, "matches no module"),
+        ("w8a8", {"skip": [1]}, "expected globs"),
         ("w8a8", {"skip": ["*"]}, "leaves no module"),
     ],
 )
@@ -140,14 +151,28 @@ def test_what_float16_cannot_hold_is_refused_but_a_mask_is_kept(convert, tmp_pat
         )
 
 
+def test_a_long_vector_is_cut_too(convert, small_pieces, tmp_path):
+    steps, vector = [], torch.randn(50_000)
+    target, _ = convert(write(tmp_path / "in", {"a.weight": vector}, {}), "float16", on_progress=steps.append)
+    assert len(steps) == 50 and torch.equal(tensors_of(target)["a.weight"], vector.half())
+
+
 def test_the_other_files_go_along(convert, tmp_path):
     source = changed("ct_source", tmp_path / "in", shards=2)
     kept = ["tokenizer.json", "1_Pooling/config.json", "2_Dense/model.safetensors", ".gitattributes"]
     for name in [*kept, "pytorch_model.bin", "original/consolidated.00.pth", ".git/HEAD"]:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
+    save_file({"mtp.fc.weight": torch.ones(2)}, source / "mtp.safetensors")
     target, report = convert(source, "fp8", report=tmp_path / "out0" / "report.json")
-    own = ["config.json", "model-0.safetensors", "model-1.safetensors", "model.safetensors.index.json", "report.json"]
+    own = [
+        "config.json",
+        "model-0.safetensors",
+        "model-1.safetensors",
+        "model.safetensors.index.json",
+        "report.json",
+        "mtp.safetensors",
+    ]
     assert sorted(str(path.relative_to(target)) for path in target.rglob("*") if path.is_file()) == sorted(kept + own)
     assert [(target / name).read_text() for name in kept] == kept and "pytorch_model.bin" in report["notes"][-1]
     assert json.loads((target / "report.json").read_text()) == report
@@ -163,7 +188,7 @@ def test_nothing_that_exists_is_replaced(here, tmp_path):
         ("in", None),
         ("in/new", None),
         ("new", "in/config.json"),
-        ("new", "new/config.json"),
+        ("new", "new/config.json/x"),
     ]:
         with pytest.raises(ArgumentError):
             quantwire.convert(source, tmp_path / target, "fp8", here, report=report and tmp_path / report)

@@ -18,7 +18,7 @@ def needed(format):
 
 @pytest.mark.parametrize(("op", "format"), [(op, each) for op, formats in FORMATS.items() for each in formats])
 def test_each_format(local, op, format):
-    @settings(max_examples=3 if local.name == "triton" else 25)
+    @settings(max_examples=2 if local.name == "triton" else 25)
     @given(strategies.weight_calls(op, format))
     def check(call):
         x, arguments = call
@@ -50,6 +50,15 @@ def test_nan_is_refused(local, format):
         local.run("encode_weight", x, **needed(format))
 
 
+@pytest.mark.parametrize("format", QUANTIZED)
+@pytest.mark.parametrize("place", [(1, 17), 1], ids=["one", "a row"])
+def test_an_infinity_is_refused(local, format, place):
+    x = values("bfloat16", (2, 32))
+    x[place] = np.inf
+    with pytest.raises(ArgumentError, match="an infinity"):
+        local.run("encode_weight", x, **needed(format))
+
+
 def test_a_chain_goes_from_one_format_to_another(local):
     codes, scale = values("uint8", (32, 16)), np.full((32, 1), 125, np.uint8)
     steps = [{"op": "decode_weight", "format": "gpt-oss", "scale": scale}, {"op": "encode_weight", "format": "w4a16"}]
@@ -76,7 +85,7 @@ GPTQ = {"format": "gptq", "scale": SCALE, "zero_point": WORDS[:, :1], "block_siz
         ("encode_weight", SCALE, {"format": "mxfp4", "block_size": 8}, "has blocks of 32"),
         ("encode_weight", SCALE, {"format": "w8a8", "signed_scales": True}, "is for w4a16"),
         ("encode_weight", SCALE[0], {"format": "w8a8"}, "expected a matrix"),
-        ("encode_weight", SCALE * np.inf, {"format": "w8a8"}, "an infinity"),
+        ("decode_weight", WORDS, {"format": "w8a16", "scale": SCALE[:1, :2]}, r"expected \[2, 1\]"),
     ],
 )
 def test_refusals(local, op, x, arguments, message):

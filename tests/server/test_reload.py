@@ -85,6 +85,7 @@ def test_a_reload_under_load(tmp_path, workers):
 
         for text, key_text, message in [
             ("kept: [", "ann other", "cannot read the pipelines file"),
+            ("\n", "a b", "the pipelines file is empty"),
             (scaling(kept=6), "", "holds no key"),
             (scaling(kept=6), "lone-secret", "line 1"),
             (
@@ -142,7 +143,8 @@ def test_a_key_file_as_people_write_it(tmp_path, content):
 
 
 @pytest.mark.parametrize(
-    "content", [b"# none", b"ann s3cret more", b'a"b s3cret', b"a s3cret\nb s3cret", "a s3cret".encode("utf-16")]
+    "content",
+    [b"# none", b"ann s3cret more", b"ann #s3cret", b'a"b s3cret', b"a s3cret\nb s3cret", "a s3cret".encode("utf-16")],
 )
 def test_a_faulty_key_file_is_refused_and_not_quoted(tmp_path, content):
     (path := tmp_path / "keys").write_bytes(content)

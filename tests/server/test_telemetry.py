@@ -9,6 +9,7 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
+import numpy as np
 import pytest
 import yaml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -23,7 +24,7 @@ from quantwire_service.runtime.service import Service
 from quantwire_service.runtime.tracing import start_tracing
 from quantwire_service.settings import Settings
 from tests.server.test_limits import read_reply
-from tests.support.bodies import http_head
+from tests.support.bodies import binary_body, http_head
 from tests.support.server import ROOT, running_server, wait_until
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -42,6 +43,21 @@ def test_a_slow_upload_counts_from_its_first_byte_and_is_logged(server):
         assert read_reply(connection)[0] == 200
     wait_until(lambda: re.search(rf"op='l2_normalize' status=200 .* seconds=[1-9].* trace_id={TRACE}", server.log))
     assert server.metric(series) - before > 1
+
+
+def test_a_reply_that_its_caller_leaves_is_not_counted_as_sent(server):
+    series = 'quantwire_errors_total{code="hung_up",op="rms_norm"}', 'quantwire_sent_bytes_total{op="rms_norm"}'
+    (errors, sent), body = map(server.metric, series), binary_body(np.ones((2048, 4096), np.float32))
+    with server.connect() as connection:
+        connection.sendall(http_head("/v1/ops/rms_norm", len(body)) + body)
+        assert connection.recv(12) == b"HTTP/1.1 200"
+    wait_until(lambda: server.metric(series[0]) == errors + 1)
+    assert server.metric(series[1]) == sent
+
+
+def test_settings_that_tracing_cannot_follow_do_not_stop_the_server():
+    with running_server(OTEL_TRACES_EXPORTER="console", OTEL_PROPAGATORS="tracecontext,absent") as server:
+        assert "absent" in server.log and server.http.post("/v1/ops/scale", json={"x": [1], "stacks": []}).json()["y"]
 
 
 def test_a_span_reaches_an_exporter_in_memory_with_its_parent(monkeypatch):

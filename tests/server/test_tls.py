@@ -96,3 +96,15 @@ def test_an_encrypted_key(tmp_path):
     assert isinstance(read_certificate(Settings(**files, ssl_keyfile_password="secret")), ssl.SSLContext)
     with pytest.raises(StartError, match="--ssl-keyfile-password"):
         read_certificate(Settings(**files))
+
+
+def test_a_drain_finishes_a_large_reply_and_waits_for_no_idle_caller(tmp_path):
+    with running_server(*tls_flags(files := write_certificate(tmp_path))) as server, connect(server) as reader:
+        idle, body = Client(server.url, verify=files[0]), binary_body(LARGE)
+        idle.scale([1.0])
+        reader.sendall(http_head("/v1/ops/scale", len(body)) + body)
+        wait_until(lambda: server.metric("quantwire_inflight_bytes") > 2 * LARGE.nbytes)
+        server.process.terminate()
+        wait_until(lambda: not status_of(server.port, "/healthz", "https"))
+        assert read_reply(reader)[1].endswith(LARGE[-1].tobytes())
+        assert server.process.wait(60) == 0 and "timeout graceful shutdown" not in server.log

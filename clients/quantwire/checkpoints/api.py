@@ -36,7 +36,7 @@ def convert(
     """
     # With what they import, these would slow every start of the SDK.
     from quantwire.checkpoints.conversion import Conversion
-    from quantwire.checkpoints.routes import Options
+    from quantwire.checkpoints.options import Options
 
     options = Options(to, group_size, [skip] if isinstance(skip, str) else list(skip or ()), signed_scales)
     paths = Path(source).expanduser(), Path(target).expanduser()

@@ -9,8 +9,9 @@ from pathlib import Path
 from quantwire.checkpoints import linears, shards
 from quantwire.checkpoints.folder import CONFIG, INDEX, Checkpoint
 from quantwire.checkpoints.formats import read_contents
+from quantwire.checkpoints.options import Options
 from quantwire.checkpoints.report import Change, Layer, Report
-from quantwire.checkpoints.routes import Options, Route, choose_routes
+from quantwire.checkpoints.routes import Route, choose_routes
 from quantwire.checkpoints.transfers import Copy, Piece, Survey, ToFloats, ToQuantized, Transfer, global_scale_for
 from quantwire.files.drafts import Drafts
 from quantwire.files.folder import FolderDraft, require_new_folder
@@ -54,15 +55,12 @@ class Conversion:
     def run(self, transport: Transport, on_progress: Callable[[float], None]) -> Report:
         elements = sum(prod(weight.shape) for weight in [*self._contents.weights, *self._surveyed])
         runner = _Runner(transport, on_progress, elements + sum(each.nbytes for each in self._contents.others) or 1)
-        own_names = [Path(name) for name in (CONFIG, INDEX, *self._source.metadata)]
-        drafts, place = Drafts(self._source.path / name for name in (*own_names, *self._files)), self._report
-        inner = (
-            place
-            and place.resolve().is_relative_to(self._target.resolve())
-            and place.resolve().relative_to(self._target.resolve())
+        names = [*map(Path, (CONFIG, INDEX, *self._source.metadata)), *self._files]
+        drafts, place, inner = (
+            Drafts(self._source.path / name for name in names),
+            self._report,
+            self._inner_report(names),
         )
-        if inner and inner in (Path(), *own_names, *self._files):
-            raise ArgumentError(f"the report would replace {place}, which is part of the checkpoint")
         try:
             file = drafts.open(place) if place and not inner else None
             with FolderDraft(self._target) as draft:
@@ -75,6 +73,15 @@ class Conversion:
         finally:
             drafts.discard()
         return report
+
+    def _inner_report(self, names: list[Path]) -> Path | None:
+        """Its name within the target, if it is to lie there."""
+        if not self._report or not self._report.resolve().is_relative_to(self._target.resolve()):
+            return None
+        inner = self._report.resolve().relative_to(self._target.resolve())
+        if any(inner.is_relative_to(name) or name.is_relative_to(inner) for name in names):
+            raise ArgumentError(f"the report {self._report} would take the place of a part of the checkpoint")
+        return inner
 
     def _transfers(self, runner: _Runner) -> list[Transfer]:
         peaks: dict[str, float] = defaultdict(float)

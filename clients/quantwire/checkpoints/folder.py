@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +16,10 @@ from quantwire_protocol.errors import ArgumentError, MalformedError, QuantwireEr
 from quantwire_protocol.weights import FLOAT_FORMATS
 
 CONFIG, INDEX, ONE_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
-DTYPE_KEYS = ("dtype", "torch_dtype")
+DTYPE_KEYS, WEIGHTS_KEY = ("dtype", "torch_dtype"), "transformers_weights"
 # Other copies of the weights, and what describes the format that is being left. A loader might prefer them.
 _STALE = re.compile(
-    r"(?!adapter_).*\.safetensors(\.index\.json)?|(pytorch_model|tf_model|flax_model|rust_model|consolidated).*"
+    r"model\.safetensors|.*\.safetensors\.index\.json|(pytorch_model|tf_model|flax_model|rust_model|consolidated).*"
     r"|.*\.(gguf|onnx|onnx_data)|original|onnx|openvino|coreml|metal"
     r"|(hf_quant|quant|quantize|quantization)_config\.json|recipe\.yaml"
 )
@@ -68,6 +69,12 @@ def _read_header(path: Path) -> safetensors.Header:
             raise error.within(str(path)) from None
 
 
+def _own_file(name: object, named_in: str, suffixes: tuple[str, ...]) -> str:
+    if not isinstance(name, str) or Path(name).name != name or not name.endswith(suffixes):
+        raise MalformedError(f"{named_in} names {show(name)}; expected a shard in its folder")
+    return name
+
+
 def parts_of(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The configs within it, such as `text_config`."""
     return {name: part for name, part in config.items() if name.endswith("_config") and isinstance(part, dict)}
@@ -89,8 +96,9 @@ class Checkpoint:
         self.tensors: dict[str, Stored] = {}
         self.metadata: dict[str, dict[str, str]] = {}
         """Of each shard."""
-        indexed = self._index()
-        for shard in sorted(set(indexed.values())) or [ONE_SHARD]:
+        first = self._weights_file()
+        indexed = self._index(first) if first.endswith(".json") else {}
+        for shard in sorted(set(indexed.values())) or [first]:
             header = _read_header(path / shard)
             self.metadata[shard] = header.metadata
             for name, entry in header.entries.items():
@@ -98,19 +106,23 @@ class Checkpoint:
                     raise MalformedError(f"{show(name)} is in both {self.tensors[name].path.name} and {shard}")
                 self.tensors[name] = Stored(name, path / shard, entry)
         if missing := sorted(indexed.keys() - self.tensors.keys()):
-            raise MalformedError(f"{INDEX} lists {show(missing[0])}, which no shard holds")
+            raise MalformedError(f"{first} lists {show(missing[0])}, which no shard holds")
 
-    def _index(self) -> dict[str, str]:
-        """Each tensor's shard. As in transformers, a single file comes first."""
-        if os.path.lexists(self.path / ONE_SHARD):
-            return {}
-        if not (self.path / INDEX).is_file():
-            raise ArgumentError(f"{self.path} has neither {ONE_SHARD} nor {INDEX}; only safetensors weights are read")
-        shards = read_json(self.path / INDEX).get("weight_map")
-        for shard in shards.values() if shards and isinstance(shards, dict) else [shards]:
-            if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
-                raise MalformedError(f"{INDEX} has {show(shard)} in its weight_map; expected a shard in its folder")
-        return shards  # type: ignore[return-value]
+    def _weights_file(self) -> str:
+        """A shard or an index, as transformers chooses it."""
+        if (named := self.config.get(WEIGHTS_KEY)) is not None:
+            return _own_file(named, CONFIG, (".safetensors", ".safetensors.index.json"))
+        for name in (ONE_SHARD, INDEX):
+            if os.path.lexists(self.path / name):
+                return name
+        raise ArgumentError(f"{self.path} has neither {ONE_SHARD} nor {INDEX}; only safetensors weights are read")
+
+    def _index(self, name: str) -> dict[str, str]:
+        """Each tensor's shard."""
+        shards = read_json(self.path / name).get("weight_map")
+        if not shards or not isinstance(shards, dict):
+            raise MalformedError(f"{name} has no weight_map")
+        return {tensor: _own_file(shard, name, (".safetensors",)) for tensor, shard in shards.items()}
 
     @property
     def configs(self) -> list[dict[str, Any]]:
@@ -134,12 +146,20 @@ class Checkpoint:
         own = {CONFIG, INDEX, *self.metadata, *_TOOLS_FOLDERS}
         return [path for path in sorted(self.path.iterdir()) if path.name not in own]
 
+    def _is_stale(self, path: Path) -> bool:
+        if (is_known := bool(_STALE.fullmatch(path.name))) or path.suffix != ".safetensors":
+            return is_known
+        with suppress(QuantwireError):  # Another copy of the weights has some of their modules.
+            own = {name.rpartition(".")[0] for name in self.tensors}
+            return any(name.rpartition(".")[0] in own for name in _read_header(path).entries)
+        return False
+
     def stale_names(self) -> list[str]:
-        return [path.name for path in self._others() if _STALE.fullmatch(path.name)]
+        return [path.name for path in self._others() if self._is_stale(path)]
 
     def other_files(self) -> list[Path]:
         """Within the folder: the tokenizer, and whatever else goes with the model."""
-        kept = [path for path in self._others() if not _STALE.fullmatch(path.name)]
+        kept = [path for path in self._others() if not self._is_stale(path)]
         return [file.relative_to(self.path) for path in kept for file in _files(path, (self.path.resolve(),))]
 
 

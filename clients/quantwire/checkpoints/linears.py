@@ -9,8 +9,9 @@ _DECODER = (
     r"|(mlp|block_sparse_moe)\.(shared_experts?\.|experts\.\d+\.)?((gate|up|down|gate_up)_proj|w[123]|fc[12]))"
 )
 """Llama's names, which most decoders share."""
+BERT_TYPES = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 _OWN_NAMES = {
-    ("bert", "roberta", "xlm-roberta", "camembert", "electra"): r"self\.(query|key|value)|(intermediate|output)\.dense",
+    BERT_TYPES: r"self\.(query|key|value)|(intermediate|output)\.dense",
     ("distilbert",): r"(q|k|v|out)_lin|lin[12]",
     ("t5", "mt5"): r"(SelfAttention|EncDecAttention)\.[qkvo]|DenseReluDense\.(wi|wi_0|wi_1|wo)",
     ("gpt_neox", "falcon", "bloom"): r"query_key_value|dense|dense_h_to_4h|dense_4h_to_h",

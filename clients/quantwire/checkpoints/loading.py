@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from quantwire.checkpoints.linears import BERT_TYPES
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.weights import FORMATS
 
@@ -11,6 +12,7 @@ _FOR_EXPERTS = ("fp8", "w8a16", "w4a16", "mxfp4")
 _BESIDE_FLOAT_EXPERTS = ("fp8", "fp8-block")
 _NEEDS_WEIGHT = ("t5", "mt5", "falcon", "nanochat")
 """These read each Linear's `weight` as they are built, and a packed format has none."""
+_ENTERED_SIDEWAYS = (*BERT_TYPES, "distilbert", "t5", "mt5", "bart", "mbart", "whisper")
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 CHECKED_TYPES = frozenset(
     """
@@ -53,6 +55,11 @@ def require_loadable(
         raise ArgumentError(
             f"transformers cannot load a {model_type} model from {format}; choose fp8, fp8-block or w8a8"
         )
+
+
+def loader_settings(model_type: str | None) -> dict[str, bool]:
+    """By default it decodes when the whole model is first called, which `generate` and sentence-transformers skip."""
+    return {"dequantize": True} if model_type in _ENTERED_SIDEWAYS else {}
 
 
 def model_dtype(format: str, dtype: str) -> str:

@@ -3,45 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from quantwire.checkpoints import linears, loading
-from quantwire.checkpoints.folder import DTYPE_KEYS, Checkpoint, parts_of
+from quantwire.checkpoints.folder import DTYPE_KEYS, WEIGHTS_KEY, Checkpoint, parts_of
 from quantwire.checkpoints.formats import SETTINGS_KEYS, Contents, compressed_tensors
-from quantwire.checkpoints.formats.base import is_size
+from quantwire.checkpoints.options import GROUPED, Options
 from quantwire.checkpoints.weights import Weight
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.tensor import WHOLE, Blocks
-from quantwire_protocol.weights import FLOAT_FORMATS, FORMATS, IN, TargetFormat
+from quantwire_protocol.weights import FLOAT_FORMATS, FORMATS, IN
 
-TARGETS: tuple[str, ...] = get_args(TargetFormat)
+_OF_THE_SOURCE = (*SETTINGS_KEYS, WEIGHTS_KEY)
 _USUAL_GROUPS = (128, 64, 32, 16)
-_GROUPED = ("w8a16", "w4a16", "w4a16-asym")
-
-
-@dataclass(frozen=True)
-class Options:
-    to: str
-    group_size: int | None
-    skip: Sequence[str]
-    signed_scales: bool
-
-    def __post_init__(self) -> None:
-        if self.to not in TARGETS:
-            raise ArgumentError(f"the format is {show(self.to)}; expected one of {', '.join(TARGETS)}")
-        if self.signed_scales and self.to != "w4a16":
-            raise ArgumentError(f"signed scales are for w4a16, and the format is {self.to}")
-        if self.skip and self.to in FLOAT_FORMATS:
-            raise ArgumentError(f"--skip keeps modules from being quantized, and {self.to} quantizes none")
-        if self.group_size is None:
-            return
-        layout = FORMATS.get(self.to)
-        if not layout or (self.to not in _GROUPED and (1, self.group_size) != layout.blocks):
-            raise ArgumentError(
-                f"the group size {self.group_size} does not fit {self.to}; only {', '.join(_GROUPED)} take one"
-            )
-        if not is_size(self.group_size):
-            raise ArgumentError(f"the group size is {show(self.group_size)}; expected a positive integer")
 
 
 class Route(NamedTuple):
@@ -60,7 +34,7 @@ class Routes:
 
 def _new_config(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     """With this dtype and without the source's format, in the parts' configs too."""
-    new = {key: dtype if key in DTYPE_KEYS else value for key, value in config.items() if key not in SETTINGS_KEYS}
+    new = {key: dtype if key in DTYPE_KEYS else value for key, value in config.items() if key not in _OF_THE_SOURCE}
     return new | {key: _new_config(part, dtype) for key, part in parts_of(new).items()}
 
 
@@ -86,7 +60,7 @@ def _is_matched(module: str, glob: str) -> bool:
 def _blocks(options: Options, chosen: list[Weight], notes: list[str]) -> Blocks:
     """One choice serves the whole model, as loaders expect."""
     blocks = FORMATS[options.to].blocks
-    if options.to not in _GROUPED or not (options.group_size or blocks[IN]):
+    if options.to not in GROUPED or not (options.group_size or blocks[IN]):
         return blocks
     for size in [options.group_size] if options.group_size else _USUAL_GROUPS:
         if not (misfits := [each for each in chosen if each.shape[IN] % size]):
@@ -139,9 +113,8 @@ def _to_quantized(checkpoint: Checkpoint, weights: list[Weight], options: Option
     model_type, notes = checkpoint.model_type, list[str]()
     chosen, skipped, unknown = _sort(weights, model_type, options.skip)
     quantized = dict.fromkeys(each.module for each in chosen)
-    loading.require_loadable(
-        options.to, model_type, quantized, *([each.module for each in some] for some in (unknown, skipped))
-    )
+    unknown_names, skipped_names = [each.module for each in unknown], [each.module for each in skipped]
+    loading.require_loadable(options.to, model_type, quantized, unknown_names, skipped_names)
     blocks = _blocks(options, chosen, notes)
     _require_widths(options.to, chosen)
     if not (has_whole_blocks := not any(each.shape[IN] % (blocks[IN] or 1) for each in chosen)):
@@ -149,8 +122,9 @@ def _to_quantized(checkpoint: Checkpoint, weights: list[Weight], options: Option
     if (dtype := loading.model_dtype(options.to, checkpoint.dtype)) != checkpoint.dtype:
         notes.append(f"the config's dtype is now {dtype}, which is what transformers decodes {options.to} to")
     others = [each.module for each in weights if each.name != each.module and each.module not in quantized]
-    ignore = linears.ignore_list(quantized, others, [each.module for each in (*skipped, *unknown)])
+    ignore = linears.ignore_list(quantized, others, [*skipped_names, *unknown_names])
     settings = compressed_tensors.config_for(options.to, blocks, ignore, has_whole_blocks=has_whole_blocks)
+    settings |= loading.loader_settings(model_type)
     names = {each.name for each in chosen}
     routes = [Route(each, options.to if each.name in names else each.dtype) for each in weights]
     if decoded := [each.name for each in weights if each.is_encoded and each.name not in names]:
@@ -167,5 +141,5 @@ def choose_routes(checkpoint: Checkpoint, contents: Contents, options: Options) 
     if contents.dropped:
         routes.notes.append(f"{contents.dropped} scales for the source's activations are left out")
     if stale := checkpoint.stale_names():
-        routes.notes.append(f"left out, as other weights or the source's settings: {show(stale)}")
+        routes.notes.append(f"left out, as other weights or the source's settings: {stale!r}")
     return routes

@@ -8,7 +8,7 @@ import numpy as np
 from quantwire.checkpoints.folder import Stored
 from quantwire.checkpoints.formats import compressed_tensors
 from quantwire.checkpoints.routes import Route
-from quantwire.checkpoints.weights import Weight, run_op
+from quantwire.checkpoints.weights import Plain, Weight, run_op
 from quantwire.files.tensor_file import TensorFile
 from quantwire.splitting import Splitter
 from quantwire.transports.base import Flow, Transport
@@ -20,6 +20,7 @@ from quantwire_protocol.weights import FORMATS, IN, OUT
 
 PIECE_ELEMENTS = 2 << 20
 """With what the ops make of it, a piece stays in the last-level cache."""
+_BEYOND_RANGE = "it holds values beyond the format's range"
 _NVFP4_TOP = LIMITS["float8_e4m3fn"][1] * LIMITS["float4_e2m1fn"][1]
 
 
@@ -88,15 +89,17 @@ def _measured(outputs: dict[str, Tensor], data: dict[str, Bytes], width: int) ->
     squares, errors = (outputs[name].to_numpy() for name in ("mean_square", "mean_square_error"))
     is_finite = np.isfinite(squares)  # Rows with an infinity of their own, as masks have, are not measured.
     if not np.isfinite(errors[is_finite]).all():
-        raise ArgumentError("it holds values beyond the format's range")
+        raise ArgumentError(_BEYOND_RANGE)
     return Piece(data, *(width * float(each.sum(dtype=np.float64, where=is_finite)) for each in (squares, errors)))
 
 
 class ToFloats(Transfer):
     def __init__(self, weight: Weight, dtype: str) -> None:
+        self.outputs = {weight.name: _entry(Spec(dtype, weight.shape))}
+        if isinstance(weight, Plain) and weight.shape[-1] > PIECE_ELEMENTS:  # A piece is at least a row.
+            weight = weight.as_column()
         super().__init__(weight.name, weight.shard, weight.matrix, weight.grain)
         self._weight, self._dtype = weight, dtype
-        self.outputs = {weight.name: _entry(Spec(dtype, weight.shape))}
 
     def send_once(self, transport: Transport, span: range) -> Flow[Piece]:
         weight = self._weight
@@ -104,8 +107,11 @@ class ToFloats(Transfer):
         if x.dtype != self._dtype:
             outputs = yield from run_op(transport, "encode_weight", x, format=self._dtype)
             return _measured(outputs, {self.name: outputs[MAIN_OUTPUT].data}, self.width)
-        if not weight.is_encoded:  # Decoding has refused NaN already.
+        # Decoding has refused NaN, and only float16 is narrow enough for it to overflow.
+        if not weight.is_encoded:
             yield from _peak(transport, x)
+        elif x.dtype == "float16" and not isfinite((yield from _peak(transport, x))):
+            raise ArgumentError(_BEYOND_RANGE)
         return Piece({self.name: x.data})
 
 

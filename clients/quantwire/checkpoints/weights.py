@@ -1,6 +1,7 @@
 """A source's tensor of real numbers, plain or encoded, which is read some rows at a time."""
 
 from abc import ABC, abstractmethod
+from copy import copy
 from math import gcd, lcm, prod
 from typing import Any
 
@@ -50,6 +51,11 @@ class Plain(Weight):
     def __init__(self, tensor: Stored) -> None:
         self.name, self.shard, self._file = tensor.name, tensor.path.name, tensor.file()
         self.dtype, self.shape = self._file.spec
+
+    def as_column(self) -> "Plain":
+        column = copy(self)
+        column.shape = prod(self.shape), 1
+        return column
 
     def floats(self, transport: Transport, span: range, dtype: str) -> Flow[Tensor]:
         return self._file._replace(shape=self.matrix).rows(span)

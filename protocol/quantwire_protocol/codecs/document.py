@@ -87,7 +87,7 @@ def read_call(op: str, document: Arguments, convert: Callable[[Any], Any], at_on
     shared = separate(op, document, convert)
     if len(shared) > MAX_SHARED_TENSORS:
         raise ArgumentError(f"found {len(shared)} tensor arguments, more than any op takes")
-    if given is None and stacked is None:
+    if given is None and (stacked is None or (stacked == [] and "x" in shared)):
         return Call(op, freeze(document), shared, None, columns)
     items = read_items([] if given is None else given, stacked, shared, convert, at_once)
     return Call(op, freeze(document), shared, items, columns)

@@ -1,5 +1,6 @@
 """The server commands. They are installed with the bare SDK too, so they import the server late."""
 
+import signal
 import sys
 from importlib.util import find_spec
 
@@ -27,6 +28,7 @@ def _require(extra: str, modules: tuple[str, ...]) -> None:
 
 def main() -> None:
     _require("server", _NEEDS)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
     from quantwire_protocol.errors import StartError
     from quantwire_service.settings import Settings, read_settings
 

@@ -4,7 +4,7 @@ import logging
 import os
 from typing import NoReturn
 
-from quantwire_service.runtime import malloc
+from quantwire_service.runtime import malloc, tracing
 from quantwire_service.settings import Settings
 
 
@@ -12,6 +12,7 @@ def configure_process(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("quantwire").setLevel(settings.log_level.upper())
     logging.getLogger("uvicorn.error").setLevel(settings.log_level.upper())
+    tracing.drop_missing_propagators()
     malloc.keep_freed_memory(settings.max_inflight_bytes // 2 // settings.workers)
 
 

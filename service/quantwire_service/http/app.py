@@ -125,7 +125,9 @@ class App:
                 )
             if record.span:
                 record.span.begin("send")
-            sent = await respond(scope, send, status, reply, request_id)
+            sent = await respond(scope, send, status, reply, request_id) or 0
+            if status == 200 and not sent:
+                status = record.refusal(HungUpError("the caller hung up before it had its reply"), service).status
         finally:
             visit.end()
             record.end(status, visit, sent)

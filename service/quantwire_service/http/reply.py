@@ -6,7 +6,7 @@ from starlette.types import Scope, Send
 
 from quantwire_protocol.codecs.base import JSON, Headers, Reply
 from quantwire_protocol.errors import QuantwireError
-from quantwire_service.http.uvicorn_protocol import PROGRESS_STEPS, SHORT_REPLY
+from quantwire_service.http.uvicorn_protocol import HAS_HUNG_UP, PROGRESS_STEPS, SHORT_REPLY
 
 JOIN_BYTES = 64 << 10
 """Up to here a copy costs less than another write."""
@@ -22,8 +22,11 @@ def error_reply(error: QuantwireError) -> Reply:
     return Reply(headers, [json.dumps({"error": str(error), "code": error.code}).encode()])
 
 
-async def respond(scope: Scope, send: Send, status: int, reply: Reply, request_id: bytes) -> int:
-    """Returns the size of the body, once all but its last few kilobytes have left this process."""
+async def respond(scope: Scope, send: Send, status: int, reply: Reply, request_id: bytes) -> int | None:
+    """Returns the size of the body, once all but its last few kilobytes have left this process.
+
+    Returns None if the caller has gone before that.
+    """
     size = sum(map(len, reply.parts))
     headers: Headers = [*reply.headers, (b"content-length", b"%d" % size), (b"x-request-id", request_id)]
     at_once = (scope.get("extensions") or {}).get(SHORT_REPLY)
@@ -48,4 +51,4 @@ async def respond(scope: Scope, send: Send, status: int, reply: Reply, request_i
                 waiting += len(part)
     # The server makes each send wait until the one before it has drained.
     await send({"type": "http.response.body", "body": b"".join(pending)})
-    return size
+    return None if at_once and scope["extensions"][HAS_HUNG_UP]() else size

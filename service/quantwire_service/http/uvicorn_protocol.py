@@ -3,9 +3,11 @@
 import asyncio
 import fcntl
 import math
+import socket
 import sys
 import termios
 from collections.abc import Sized
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -16,7 +18,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from quantwire_protocol.codecs.base import Headers, Part
 
-SHORT_REPLY, FILL, FIRST_BYTE = "quantwire.short_reply", "quantwire.fill", "quantwire.first_byte"
+SHORT_REPLY, FILL = "quantwire.short_reply", "quantwire.fill"
+FIRST_BYTE, HAS_HUNG_UP = "quantwire.first_byte", "quantwire.has_hung_up"
 """The ASGI extensions that `Connection` offers."""
 MAX_HEAD_BYTES = 128 << 10
 MAX_PIPELINED = 1024
@@ -158,7 +161,13 @@ class Connection(HttpToolsProtocol):
         self._running, self._body_bytes = cycle, 0
         if cycle.waiting_for_100_continue or not cycle.keep_alive:
             cycle.send = partial(self._send_before_body, cycle)  # type: ignore[method-assign]
-        cycle.scope["extensions"] = {SHORT_REPLY: self._reply, FILL: self._fill, FIRST_BYTE: self._first_byte}  # type: ignore[dict-item]
+        offered: Any = {
+            SHORT_REPLY: self._reply,
+            FILL: self._fill,
+            FIRST_BYTE: self._first_byte,
+            HAS_HUNG_UP: self._has_hung_up,
+        }
+        cycle.scope["extensions"] = offered
         HttpToolsProtocol._start_asgi_task(self, cycle, app)
 
     async def _send_before_body(self, cycle: RequestResponseCycle, message: Any) -> None:
@@ -208,6 +217,10 @@ class Connection(HttpToolsProtocol):
         self.flow.resume_reading()  # No keep-alive timer: `cut_if_stalled` closes what stays idle.
         return True
 
+    def _has_hung_up(self) -> bool:
+        """ASGI's `send` drops what comes after that, and says nothing."""
+        return self._running is not None and self._running.disconnected
+
     def _unread_level(self) -> int:
         """Changes whenever the caller has read another hundredth of what is left, the kernel's share included."""
         if not (unsent := self.transport.get_write_buffer_size()):
@@ -215,8 +228,16 @@ class Connection(HttpToolsProtocol):
         queued = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
         return 1 + _level(unsent + int.from_bytes(queued, sys.byteorder))
 
+    def _stop_reading(self) -> None:
+        """Closing TLS waits for the caller's own farewell, which an idle one never sends. What is unsent still goes."""
+        if own := self.transport.get_extra_info("socket"):
+            with suppress(OSError), socket.fromfd(own.fileno(), own.family, own.type) as same:
+                same.shutdown(socket.SHUT_RD)
+
     def cut_if_stalled(self, elapsed: float, timeout: float) -> None:
         """Called now and then. A trickle does not count as progress, since it could hold memory for ever."""
+        if self.scheme == "https" and self.transport.is_closing():
+            self._stop_reading()
         cycle, unread = self._running, self._unread_level()
         seen = (
             self._requests,

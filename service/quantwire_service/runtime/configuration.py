@@ -12,7 +12,12 @@ from quantwire_service.settings import Settings
 class Configuration:
     pipelines: dict[str, Pipeline]
     keys: Keys
+    is_pipelines_file_blank: bool
+    """As it is for a moment while it is rewritten."""
 
     @classmethod
     def read(cls, settings: Settings) -> "Configuration":
-        return cls(load_pipelines(settings.pipelines), Keys(settings))
+        pipelines, path = load_pipelines(settings.pipelines), settings.pipelines
+        # Read a second time, it may already be whole again.
+        is_blank = path is not None and not pipelines and (not path.read_bytes().strip() or bool(load_pipelines(path)))
+        return cls(pipelines, Keys(settings), is_blank)

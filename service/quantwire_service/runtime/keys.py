@@ -10,7 +10,7 @@ from quantwire_protocol.errors import AuthError, StartError
 from quantwire_service.settings import Settings
 
 MAX_NAME_LENGTH = 64
-_PAIR = re.compile(rf"([\w.@-]{{1,{MAX_NAME_LENGTH}}})\s+([!-~]+)(?:\s+#.*)?", re.ASCII)
+_PAIR = re.compile(rf"([\w.@-]{{1,{MAX_NAME_LENGTH}}})\s+((?!#)[!-~]+)(?:\s+#.*)?", re.ASCII)
 
 
 class Caller(NamedTuple):
@@ -39,7 +39,7 @@ def _named(path: Path) -> Iterator[tuple[int, Caller]]:
         elif line and not line.startswith("#"):
             raise StartError(
                 f"line {number} of {path} is not NAME KEY; a name has up to {MAX_NAME_LENGTH} letters, digits, "
-                "'_', '-', '.' and '@', and a key is ASCII without spaces"
+                "'_', '-', '.' and '@', and a key is ASCII without spaces or a leading '#'"
             )
 
 

@@ -92,6 +92,8 @@ class Service:
         """Warms its pipelines and compares them with the reference. Calling the result puts it to use."""
         self.has_tried_warming.wait()
         self.require_alive()
+        if configuration.is_pipelines_file_blank and self.configuration.pipelines:
+            raise StartError("the pipelines file is empty; to remove every pipeline, write {} in it")
         prove_pipelines(engine := self.engine.with_pipelines(configuration.pipelines))
 
         def commit() -> None:

@@ -1,7 +1,7 @@
 """Tells a checkpoint's format from its config, and has that format's file claim its tensors."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quantwire.checkpoints.folder import Checkpoint, Stored, read_json
 from quantwire.checkpoints.formats import awq, bitsandbytes, compressed_tensors, fp8, gpt_oss, gptq, modelopt
@@ -20,7 +20,8 @@ _READERS = {
     "awq": awq.read,
     "bitsandbytes": bitsandbytes.read,
 }
-_MODELOPT_FILE = "hf_quant_config.json"
+_SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json")
+"""Of ModelOpt and AutoGPTQ. They count only where the config is silent."""
 _PART_OF_A_FORMAT = re.compile(
     r"\.(qweight|qzeros|scales|g_idx|SCB|absmax|pre_quant_scale|weight_(packed|scale|zero_point|global_scale|g_idx).*)$"
     r"|_(blocks|scale_inv)$|\.quant_state\."
@@ -35,14 +36,20 @@ class Contents(NamedTuple):
     dropped: int
 
 
+def _implied_method(found: dict[str, Any]) -> str | None:
+    """Early exports of three libraries do not name it."""
+    marks = {"quant_algo": "modelopt", "load_in_8bit": "bitsandbytes", "desc_act": "gptq"}
+    return next((method for mark, method in marks.items() if mark in found), None)
+
+
 def _settings(checkpoint: Checkpoint) -> Settings | None:
-    for config in checkpoint.configs:
-        for key in SETTINGS_KEYS:
-            if config.get(key):
-                return Settings(key, config[key])
-    if (path := checkpoint.path / _MODELOPT_FILE).is_file():  # Its earlier exports say nothing in the config.
-        found = read_json(path).get("quantization")
-        return Settings(_MODELOPT_FILE, found | {"quant_method": "modelopt"} if isinstance(found, dict) else found)
+    places = {key: config[key] for config in reversed(checkpoint.configs) for key in SETTINGS_KEYS if config.get(key)}
+    for name in () if places else _SETTINGS_FILES:
+        if (checkpoint.path / name).is_file():
+            document = read_json(checkpoint.path / name)
+            places[name] = document.get("quantization", document)
+    for place, found in places.items():
+        return Settings(place, {"quant_method": _implied_method(found)} | found if isinstance(found, dict) else found)
     return None
 
 

@@ -122,6 +122,9 @@ def _weight(module: str, scheme: _Scheme, tensors: Unclaimed) -> Weight:
     layout, format = FORMATS[scheme.format], scheme.format
     x, scale = (tensors.take(tensor_name(module, format, output)) for output in (MAIN_OUTPUT, "scale"))
     zero_point = tensors.take(tensor_name(module, format, "zero_point")) if layout.zero_point else None
+    needless = tensors.tensors.get(tensor_name(module, format, "zero_point"))
+    if needless and not layout.packing and not needless.file().rows().data.any():  # Early exports store zeros.
+        tensors.take(needless.name)
     rows, words = matrix_shape(x)
     shape = rows, words * (layout.packing.per_word(layout.element) if layout.packing else 1)
     if stores_shape(format):

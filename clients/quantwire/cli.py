@@ -1,5 +1,6 @@
 """The `quantwire` command."""
 
+import gc
 import json
 import re
 import signal
@@ -204,6 +205,8 @@ def main() -> None:
         app()
     except (QuantwireError, OSError) as error:
         sys.exit(f"quantwire: {' '.join(str(error).split())}{_advice(error)}")
+    finally:
+        gc.freeze()  # The collections at exit would go over all of Numba's objects, for a fifth of a short run.
 
 
 if __name__ == "__main__":

@@ -120,13 +120,13 @@ def test_with_modules_skipped(convert, tmp_path, kind, to, skip, loads):
             convert(tmp_path / "in", to, skip=skip)
 
 
-def test_a_class_with_another_prefix_and_a_new_head_gets_the_same_layers(convert, tmp_path):
-    tiny_model(tmp_path / "in", "bert")
-    target, _ = convert(tmp_path / "in", "w4a16", skip="*.layer.0.intermediate.dense")
-    model, faults = transformers.AutoModel.from_pretrained(target, output_loading_info=True)
-    assert set(faults["missing_keys"]) == {"pooler.dense.weight", "pooler.dense.bias"}
-    name = "encoder.layer.0.intermediate.dense.weight"
-    assert torch.equal(model.state_dict()[name], tensors_of(tmp_path / "in")[f"bert.{name}"])
+def test_classes_with_another_prefix_or_a_new_head_get_the_same_layers(convert, tmp_path):
+    tiny_model(tmp_path / "in", "llama")
+    target, _ = convert(tmp_path / "in", "w4a16", skip="*.layers.0.mlp.up_proj")
+    name, base = "layers.0.mlp.up_proj.weight", transformers.AutoModel.from_pretrained(target)
+    assert torch.equal(base.state_dict()[name], tensors_of(tmp_path / "in")[f"model.{name}"])
+    _, faults = transformers.AutoModelForSequenceClassification.from_pretrained(target, output_loading_info=True)
+    assert set(faults["missing_keys"]) == {"score.weight"}
 
 
 @pytest.mark.parametrize("sample", ["gptoss_mxfp4", "awq_gemm", "bnb_nf4_nested"])

@@ -142,7 +142,7 @@ def decode(request: Request) -> Decoding:
     def encode(results: Sequence[Tensors]) -> Reply:
         writer = Writer()
         forms = [writer.as_values if as_values else writer.as_base64 for as_values in wants_values]
-        if has_stacks:
+        if has_stacks and call.is_batch:
             return Reply(_HEADERS, writer.finish(write_call(Call("", "{}", {}, results), forms[0])))
         described = [
             {name: describe(tensor) for name, tensor in outputs.items()}

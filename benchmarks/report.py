@@ -318,8 +318,8 @@ def checkpoint_tables():
     def peaks(row, who):
         return f"{max(row[way][who]['peak_mib'] for way in ('quantize', 'dequantize')):,.0f}"
 
-    def judged(row, key, digits):
-        return f"{row['quantwire'][key]:.{digits}f}" + (f" ({row['peer'][key]:.{digits}f})" if "peer" in row else "")
+    def judged(row, key, form):
+        return f"{row['quantwire'][key]:{form}}" + (f" ({row['peer'][key]:{form}})" if "peer" in row else "")
 
     speeds = [
         [
@@ -332,7 +332,12 @@ def checkpoint_tables():
         for row in load("checkpoints")["formats"]
     ]
     qualities = [
-        [f"`{row['format']}`", judged(row, "megabytes", 0), judged(row, "error", 5), judged(row, "perplexity", 2)]
+        [
+            f"`{row['format']}`",
+            judged(row, "megabytes", ".0f"),
+            judged(row, "error", ".4g"),
+            judged(row, "perplexity", ".2f"),
+        ]
         for row in load("checkpoint_quality")["formats"]
     ]
     head = ["Format", "Quantize, s (the peer takes)", "Back to bfloat16, s (the peer takes)", "Peak MiB", "The peer's"]

@@ -27,8 +27,6 @@ from quantwire_service.settings import Settings
 
 HUNG_CHECKS = 120
 """The supervisor checks twice a second, and replaces a worker whose event loop has not turned for so many."""
-
-
 _COMMIT, _FORGET = "commit", "forget"
 
 

@@ -35,6 +35,8 @@ def measure(x, files, secure, plain):
                 connection.sendall(x.data.cast("B"))
                 tls_echo.receive(connection, back.data)
 
+            echo()
+            assert back.tobytes() == x.tobytes() and np.array_equal(secure.layer_norm(x), plain.layer_norm(x))
             ways = {"tls": lambda: secure.layer_norm(x), "echo": echo, "plain": lambda: plain.layer_norm(x)}
             return interleaved(ways, rounds=9, seconds=0.2)
 

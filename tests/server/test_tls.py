@@ -7,10 +7,11 @@ import ssl
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from quantwire import AsyncClient, AuthError, Client, StartError, TransportError
-from quantwire_service.commands.tls import read_certificate
+from quantwire_service.runtime.tls import read_certificate
 from quantwire_service.settings import Settings
 from tests.server.test_limits import read_reply
 from tests.support.bodies import BINARY, binary_body, http_head
@@ -87,13 +88,17 @@ def test_sighup_takes_a_new_certificate_unless_it_is_faulty(server):
     key.write_text("half of a key")
     assert "cannot serve TLS" in server.reload()
     assert [Client(server.url, api_key="key", verify=server.certificate).ops() for _ in range(4)]
+    for child in psutil.Process(server.process.pid).children():  # Replacements must not read the faulty files.
+        if "spawn_main" in " ".join(child.cmdline()):
+            child.kill()
+    assert Client(server.url, api_key="key", verify=server.certificate, retries=50, timeout=40).ops()
     with pytest.raises(TransportError, match="certificate verify failed"):
         Client(server.url, verify=old).ops()
 
 
 def test_an_encrypted_key(tmp_path):
     files = dict(zip(("ssl_certfile", "ssl_keyfile"), write_certificate(tmp_path, "secret"), strict=True))
-    assert isinstance(read_certificate(Settings(**files, ssl_keyfile_password="secret")), ssl.SSLContext)
+    assert isinstance(read_certificate(Settings(**files, ssl_keyfile_password="secret")).context(), ssl.SSLContext)
     with pytest.raises(StartError, match="--ssl-keyfile-password"):
         read_certificate(Settings(**files))
 

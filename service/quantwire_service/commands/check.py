@@ -5,11 +5,11 @@ import time
 from rich.console import Console
 from rich.table import Table
 
-from quantwire_kernels.backends.choose import reference_backend, tuned_backend
+from quantwire_kernels.backends.choose import choose_device, reference_backend, tuned_backend
 from quantwire_kernels.engine.engine import Engine
 from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_kernels.engine.sample_calls import make_call, random_array, sample_calls, weight_calls
-from quantwire_kernels.engine.warmup import COMMON_DTYPES, MismatchError, compare
+from quantwire_kernels.engine.warmup import COMMON_DTYPES, MismatchError, compare, log
 from quantwire_protocol.call import Call
 
 ROWS, WIDTH = 512, 4096
@@ -24,8 +24,11 @@ def _gigabytes_per_second(engine: Engine, call: Call) -> float:
     return sum(len(tensor.data) for tensor in [*call.tensors.values(), *outputs.values()]) / min(times) / 1e9
 
 
-def check(device: str, pipelines: dict[str, Pipeline]) -> int:
+def check(wanted_device: str, pipelines: dict[str, Pipeline]) -> int:
     """Returns the exit status."""
+    device, passed_over = choose_device(wanted_device)
+    if passed_over:
+        log.warning("checking the CPU, though this machine has a GPU: %s", passed_over)
     engine, reference = Engine(tuned_backend(device), pipelines), Engine(reference_backend(device), pipelines)
     rows: dict[str, list[str]] = {}
     mismatches = []

@@ -4,7 +4,6 @@ from quantwire_kernels.backends.choose import choose_device
 from quantwire_service.commands.listeners import announce, listening
 from quantwire_service.commands.process import configure_process, end_process
 from quantwire_service.commands.reloading import HangUps
-from quantwire_service.commands.tls import read_certificate
 from quantwire_service.runtime.configuration import Configuration
 from quantwire_service.settings import Settings
 
@@ -13,11 +12,10 @@ def run(settings: Settings) -> int:
     """Returns the exit status, unless it ends the process itself."""
     configure_process(settings)
     hang_ups, configuration = HangUps(), Configuration.read(settings)
-    read_certificate(settings)
     if settings.check:
         from quantwire_service.commands.check import check
 
-        return check(choose_device(settings.device).name, configuration.pipelines)
+        return check(settings.device, configuration.pipelines)
     with listening(settings) as sockets:
         if settings.device != "auto":
             choose_device(settings.device)  # So that a missing card is reported once, whatever the workers.

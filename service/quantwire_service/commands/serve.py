@@ -14,12 +14,12 @@ import uvicorn
 from quantwire_service.commands.accepting import Acceptor
 from quantwire_service.commands.listeners import BACKLOG
 from quantwire_service.commands.reloading import Commit
-from quantwire_service.commands.tls import Certificate, read_certificate
 from quantwire_service.http.app import App
 from quantwire_service.http.uvicorn_protocol import Connection
 from quantwire_service.runtime.board import WARMING
 from quantwire_service.runtime.configuration import Configuration
 from quantwire_service.runtime.service import Service
+from quantwire_service.runtime.tls import Certificate
 
 LAME_DUCK_SECONDS = 1
 """For this long after SIGTERM the port stays open, so that probes and callers are told rather than refused."""
@@ -47,7 +47,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
-        self._certificate = (first := read_certificate(service.settings)) and Certificate(first)
+        self._certificate = Certificate(pem.context()) if (pem := service.configuration.certificate) else None
         self._watchers: list[asyncio.Task[None]] = []
         service.on_failure = self._give_up
 
@@ -84,7 +84,8 @@ class Server(uvicorn.Server):
             await asyncio.to_thread(self._service.tracing.flush)
 
     def prepare(self, configuration: Configuration) -> Commit:
-        certificate, commit_service = read_certificate(self._service.settings), self._service.prepare(configuration)
+        certificate = configuration.certificate.context() if configuration.certificate else None
+        commit_service = self._service.prepare(configuration)
 
         def commit() -> None:
             commit_service()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from quantwire_kernels.engine.pipeline_file import load_pipelines
 from quantwire_kernels.engine.pipelines import Pipeline
 from quantwire_service.runtime.keys import Keys
+from quantwire_service.runtime.tls import Pem, read_certificate
 from quantwire_service.settings import Settings
 
 
@@ -12,6 +13,7 @@ from quantwire_service.settings import Settings
 class Configuration:
     pipelines: dict[str, Pipeline]
     keys: Keys
+    certificate: Pem | None
     is_pipelines_file_blank: bool
     """As it is for a moment while it is rewritten."""
 
@@ -20,4 +22,4 @@ class Configuration:
         pipelines, path = load_pipelines(settings.pipelines), settings.pipelines
         # Read a second time, it may already be whole again.
         is_blank = path is not None and not pipelines and (not path.read_bytes().strip() or bool(load_pipelines(path)))
-        return cls(pipelines, Keys(settings), is_blank)
+        return cls(pipelines, Keys(settings), read_certificate(settings), is_blank)

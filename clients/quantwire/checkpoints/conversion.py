@@ -115,7 +115,7 @@ class Conversion:
                     changes[transfer.name].squared_error += piece.squared_error
         shards.write_index(draft, entries)
         shards.write_file(draft, Path(CONFIG), shards.as_json(self._routes.config))
-        shards.copy_files(draft, self._source, self._files)
+        draft.copy(self._source.path, self._files)
         return self._describe(changes, sum(each.stop - each.start for own in entries.values() for each in own.values()))
 
     def _describe(self, changes: dict[str, Change], target_bytes: int) -> Report:

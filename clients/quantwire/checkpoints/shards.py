@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from quantwire.checkpoints.folder import INDEX, Checkpoint
+from quantwire.checkpoints.folder import INDEX
 from quantwire.files.folder import FolderDraft
 from quantwire_protocol import safetensors
 from quantwire_protocol.tensor import Bytes
@@ -65,10 +64,3 @@ def write_index(draft: FolderDraft, shards: Mapping[str, Entries]) -> None:
     size = sum(each.stop - each.start for entries in shards.values() for each in entries.values())
     places = dict(sorted((name, shard) for shard, entries in shards.items() for name in entries))
     write_file(draft, Path(INDEX), as_json({"metadata": {"total_size": size}, "weight_map": places}))
-
-
-def copy_files(draft: FolderDraft, source: Checkpoint, names: list[Path]) -> None:
-    for name in names:
-        (draft.path / name).parent.mkdir(parents=True, exist_ok=True)
-        with (source.path / name).open("rb") as file, draft.open(name) as copy:
-            shutil.copyfileobj(file, copy)

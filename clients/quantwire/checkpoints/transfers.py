@@ -117,7 +117,8 @@ class ToFloats(Transfer):
 
 class ToQuantized(Transfer):
     def __init__(self, route: Route, blocks: Blocks, global_scale: float | None, *, signed_scales: bool) -> None:
-        self._weight, format = weight, _ = route
+        weight, format = route
+        self._weight = weight
         self._arguments: dict[str, Any] = {
             "format": format,
             "global_scale": global_scale,

@@ -1,6 +1,5 @@
 """Chooses how to read a file or a folder, and publishes the outputs if all goes well."""
 
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -81,9 +80,7 @@ def _apply_folder(run: FileRun) -> None:
                     raise error.within(str(part.source)) from None
             run.rows, run.source_bytes = run.rows + part.rows, run.source_bytes + size
         if draft:
-            for name in listing.copied:
-                with (run.source / name).open("rb") as source, draft.open(name) as copy:
-                    shutil.copyfileobj(source, copy)
+            draft.copy(run.source, listing.copied)
             run.notes += [f"{name} would not hold for OUT, and is left out" for name in listing.left_out]
 
 

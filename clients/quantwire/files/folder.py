@@ -90,6 +90,12 @@ class FolderDraft:
             file.flush()
             os.fsync(file.fileno())
 
+    def copy(self, folder: Path, names: list[Path]) -> None:
+        for name in names:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("rb") as source, self.open(name) as copy:
+                shutil.copyfileobj(source, copy)
+
     def __enter__(self) -> "FolderDraft":
         try:
             self.path.mkdir()

@@ -1,11 +1,11 @@
 """A call that has been planned: what it will cost, and the stages that are left."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 
 from quantwire_kernels.backends.base import Backend, Program, Routine, Task
 from quantwire_kernels.binding import Binding, spec_at
-from quantwire_kernels.plan import Given
+from quantwire_kernels.plan import Given, ValueRule
 from quantwire_protocol.call import Call
 from quantwire_protocol.errors import QuantwireError
 from quantwire_protocol.tensor import MAIN_OUTPUT, Bytes, Spec, Tensor, Tensors
@@ -31,10 +31,14 @@ class Prepared:
         self.passing_bytes = max(binding.scratch_bytes + working_bytes, self.verifying_bytes)
 
 
-def _value(task: Task, given: Given | int) -> object:
+def _value(given: Given | int, binding: Binding, inputs: Sequence[Bytes]) -> object:
     if isinstance(given, int):
-        return task.binding.numbers[given]
-    return Tensor(*spec_at(given.spec, task.binding.rows), task.inputs[given.position]).on_host().to_numpy()
+        return binding.numbers[given]
+    return Tensor(*spec_at(given.spec, binding.rows), inputs[given.position]).on_host().to_numpy()
+
+
+def enforce(rule: ValueRule, binding: Binding, inputs: Sequence[Bytes]) -> None:
+    rule.require(*[_value(each, binding, inputs) for each in rule.given])
 
 
 class Job:
@@ -69,7 +73,7 @@ class Job:
         for index, task in enumerate(self.tasks):
             for rule in task.program.plan.rules:
                 try:
-                    rule.require(*[_value(task, each) for each in rule.given])
+                    enforce(rule, task.binding, task.inputs)
                 except QuantwireError as error:
                     raise self._call.blame(error, index) from None
                 yield None

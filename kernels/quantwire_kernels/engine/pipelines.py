@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple
 
 from quantwire_kernels.binding import Binding
+from quantwire_kernels.engine.job import enforce
 from quantwire_kernels.engine.programs import Kind
 from quantwire_kernels.planning.planner import make_plan
 from quantwire_protocol.call import Call, freeze, parse_op, signature_of, stand_ins, thaw
 from quantwire_protocol.errors import ArgumentError, show
 from quantwire_protocol.ops import Chain
 from quantwire_protocol.ops.rows import row_rule
-from quantwire_protocol.tensor import WHOLE, Spec, Tensor, Tensors
+from quantwire_protocol.tensor import WHOLE, Spec, Tensors
 
 ANY_SIZE = -1
 
@@ -57,16 +58,9 @@ class Pipeline(NamedTuple):
     def verify(self) -> None:
         """Refuses the stored values that every call would, such as a scale of zero."""
         plan = make_plan(chain := self._chain(1))
-        inputs, numbers = list(chain.tensors.values()), Binding(plan).numbers
-        for require, given in plan.rules:
-            require(
-                *(
-                    numbers[each]
-                    if isinstance(each, int)
-                    else Tensor(*each.spec, inputs[each.position].data).to_numpy()
-                    for each in given
-                )
-            )
+        binding, inputs = Binding(plan), [tensor.data for tensor in chain.tensors.values()]
+        for rule in plan.rules:
+            enforce(rule, binding, inputs)
 
     def row_grain(self, *, is_merged: bool = False) -> int | None:
         """The multiple of rows at which x may be cut, for outputs that a caller puts end to end, or merges."""
